@@ -1,0 +1,135 @@
+"""Validation of user input, done once where it enters the library."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Integers: TypeAlias = NDArray[np.integer[Any]]
+Booleans: TypeAlias = NDArray[np.bool_]
+Seed: TypeAlias = "int | np.random.Generator | np.random.SeedSequence | None"
+
+MAX_PIXELS = 2**31
+MAX_COUNT = 2**53  # the last whole number that float64 tells from its neighbour
+
+
+def require(name: str, values: NDArray[Any], good: Booleans, expected: str) -> None:
+    """Raise a ``ValueError`` naming the first pixel of `values` that is not `good`."""
+    if good.all():
+        return
+    pixel = tuple(int(i) for i in np.unravel_index(np.argmin(good), good.shape))
+    value = np.broadcast_to(values, good.shape)[pixel].item()
+    where = f"{name}[{', '.join(map(str, pixel))}]" if pixel else name
+    raise ValueError(f"{name} must be {expected}, but {where} is {value}")
+
+
+def check_size(name: str, shape: tuple[int, ...]) -> None:
+    """Refuse a shape that is empty or larger than the library's limit."""
+    size = math.prod(shape)
+    if size == 0:
+        raise ValueError(f"{name} is empty: its shape is {shape}")
+    if size > MAX_PIXELS:
+        raise ValueError(f"{name} has shape {shape}, more than the limit of {MAX_PIXELS:,} pixels")
+
+
+def as_real(name: str, values: ArrayLike) -> NDArray[Any]:
+    """`values` as a plain array of its own real dtype, with masked entries read as 0."""
+    try:
+        array = np.asanyarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers") from error
+    if array.dtype.kind not in "buif":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    check_size(name, array.shape)
+    return np.asarray(array.filled(0) if hasattr(array, "filled") else array)
+
+
+def mask_of(values: object) -> Booleans:
+    """Where `values` is masked: a scalar False for anything but a masked array."""
+    return np.asarray(np.ma.getmask(values))  # type: ignore[call-overload]
+
+
+def broadcast(name: str, values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """A view of `values` with the given shape, or an error that shows both shapes."""
+    try:
+        return np.broadcast_to(values, shape)
+    except ValueError:
+        raise ValueError(f"{name} has shape {values.shape}, which does not fit {shape}") from None
+
+
+def as_counts(name: str, values: ArrayLike, ignored: Booleans | None = None) -> NDArray[np.int64]:
+    """Whole non-negative numbers as a C-ordered int64 array; `ignored` pixels become 0."""
+    array = as_real(name, values)
+    if ignored is not None and ignored.any():
+        array = np.where(ignored, 0, array)
+    if array.dtype.kind == "f":
+        require(name, array, np.isfinite(array), "finite")
+        require(name, array, array == np.floor(array), "whole numbers")
+    if array.min() < 0:
+        require(name, array, array >= 0, "non-negative")
+    if float(array.max()) > MAX_COUNT:
+        require(name, array, array <= MAX_COUNT, "at most 2**53")
+    return np.asarray(array, dtype=np.int64, order="C")
+
+
+def as_counts_and_trials(
+    counts: ArrayLike, trials: ArrayLike, ignored: Booleans | None = None
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Checked binomial data of one shape. Masked and `ignored` pixels get 0 of 0 trials."""
+    detections = as_real("counts", counts)
+    pulses = broadcast("trials", as_real("trials", trials), detections.shape)
+    skipped = mask_of(counts) | mask_of(trials) | (False if ignored is None else ignored)
+    detections = as_counts("counts", detections, skipped)
+    pulses = as_counts("trials", pulses, skipped)
+    require("counts", detections, detections <= pulses, "at most trials")
+    return detections, pulses
+
+
+def as_finite(name: str, values: ArrayLike) -> NDArray[np.float64]:
+    """Finite numbers as a C-ordered float64 array."""
+    array = np.asarray(as_real(name, values), dtype=np.float64, order="C")
+    require(name, array, np.isfinite(array), "finite")
+    return array
+
+
+def as_probabilities(name: str, values: ArrayLike) -> NDArray[np.float64]:
+    """Numbers in [0, 1] as a C-ordered float64 array."""
+    array = np.asarray(as_real(name, values), dtype=np.float64, order="C")
+    require(name, array, (array >= 0) & (array <= 1), "between 0 and 1")
+    return array
+
+
+def as_number(
+    name: str, value: object, *, positive: bool = False, below: float = math.inf
+) -> float:
+    """One finite number that is non-negative (or `positive`) and less than `below`."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not (0 < number < below or (number == 0 and not positive)):
+        sign = "positive" if positive else "non-negative"
+        limit = "finite" if below == math.inf else f"less than {below:g}"
+        raise ValueError(f"{name} must be {sign} and {limit}, not {value}")
+    return number
+
+
+def as_whole(name: str, value: object, *, least: int = 0, most: int = MAX_COUNT) -> int:
+    """One whole number from `least` to `most`."""
+    number = as_number(name, value)
+    if not (number.is_integer() and least <= number <= most):
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value}")
+    return int(number)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a `value` that is not one of the `choices`, and list them."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def measured_data():
+    """The folder of other people's measurements, which the project may not redistribute."""
+    folder = os.environ.get("PYBERNSTOP_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs measured data: set PYBERNSTOP_DATA to its folder")
+    return Path(folder)
