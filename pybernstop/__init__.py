@@ -1,9 +1,25 @@
 """Adaptive acquisition and reconstruction for imaging with very few photons."""
 
 from pybernstop._version import __version__
+from pybernstop.acquisition.sampling import OutOfPulsesWarning, replay, simulate
 from pybernstop.phantom import shepp_logan
+from pybernstop.stopping.beta import Beta
+from pybernstop.stopping.designing import design
+from pybernstop.stopping.estimation import Estimate, estimate, fit_prior
+from pybernstop.stopping.oracle import oracle_allocation
+from pybernstop.stopping.rule import Rule
 
 __all__ = [
+    "Beta",
+    "Estimate",
+    "OutOfPulsesWarning",
+    "Rule",
     "__version__",
+    "design",
+    "estimate",
+    "fit_prior",
+    "oracle_allocation",
+    "replay",
     "shepp_logan",
+    "simulate",
 ]

@@ -1,0 +1,16 @@
+def sweep(
+    *,
+    alpha: float,
+    beta: float,
+    background: float,
+    log_loss: bool,
+    price: float,
+    detection_cost: float,
+    look_ahead: bool,
+    first: int,
+    last: int,
+    check_every: int,
+    latency: int,
+    rows: int,
+    taper: float,
+) -> bytes: ...

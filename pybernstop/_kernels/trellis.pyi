@@ -1,0 +1,12 @@
+from pybernstop._checks import Floats, Integers
+
+def stopping_nodes(
+    counts: Integers,
+    trials: Integers,
+    probability: Floats,
+    last_row: int,
+    check_every: int,
+    latency: int,
+    max_nodes: int,
+    max_work: float,
+) -> bytes | None: ...

@@ -1,0 +1,1 @@
+"""Acquiring counts and trials, in simulation or from recorded pulses."""

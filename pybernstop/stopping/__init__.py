@@ -1,0 +1,1 @@
+"""Deciding when to stop: priors, rules, their design and their exact performance."""

@@ -1,0 +1,120 @@
+"""Exact expectations over a rule's stopping nodes, for a signal drawn from a prior or a scene."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pybernstop._checks import Floats, as_probabilities, mask_of
+from pybernstop._kernels import posterior as kernel
+from pybernstop.stopping.beta import Beta
+from pybernstop.stopping.collocation import Collocation
+from pybernstop.stopping.posterior import Posterior, detection_chance
+from pybernstop.stopping.table import StoppingNodes
+
+Expectation: TypeAlias = "float | Floats"
+
+
+class OverPrior:
+    """A signal drawn from a Beta. Each expectation is one number."""
+
+    def __init__(self, prior: Beta, background: float) -> None:
+        self.prior, self.background = prior, background
+        self.mean_signal = prior.mean
+
+    def probabilities(self, nodes: StoppingNodes) -> Floats:
+        """Of ending at each node."""
+        weights = nodes.fraction * np.exp(self._posterior(nodes).log_evidence)
+        return weights / float(weights.sum())
+
+    def mean(self, nodes: StoppingNodes, values: Floats) -> float:
+        return float((self.probabilities(nodes) * values).sum())
+
+    def bias(self, nodes: StoppingNodes, estimates: Floats) -> float:
+        return self.mean(nodes, estimates) - self.prior.mean
+
+    def squared_error(self, nodes: StoppingNodes, estimates: Floats) -> float:
+        posterior = self._posterior(nodes)
+        return self.mean(nodes, posterior.variance + (estimates - posterior.mean) ** 2)
+
+    def log_error(self, nodes: StoppingNodes, log_estimates: Floats) -> float:
+        """By the law of total variance, which needs no posterior variance of log p."""
+        from scipy.special import digamma, polygamma
+
+        alpha, total = self.prior.alpha, self.prior.alpha + self.prior.beta
+        best = self._posterior(nodes).mean_log
+        explained = (best - (digamma(alpha) - digamma(total))) ** 2
+        variance = float(polygamma(1, alpha) - polygamma(1, total))
+        return variance + self.mean(nodes, (log_estimates - best) ** 2 - explained)
+
+    def _posterior(self, nodes: StoppingNodes) -> Posterior:
+        return Posterior(self.prior, nodes.counts, nodes.trials, self.background)
+
+
+class OverScene:
+    """Known signal probabilities. Each expectation has the scene's shape, and NaN where masked."""
+
+    def __init__(self, name: str, scene: ArrayLike, background: float) -> None:
+        signal = as_probabilities(name, scene)
+        self._seen = ~np.broadcast_to(mask_of(scene), signal.shape)
+        if not self._seen.any():
+            raise ValueError(f"{name} is masked everywhere")
+        self.levels, self._places = np.unique(signal[self._seen], return_inverse=True)
+        self._shares = np.bincount(self._places) / self._places.size
+        self._mixtures: dict[int, tuple[Floats, Floats]] = {}
+        self.background = background
+        self.mean_signal = float((self._shares * self.levels).sum())
+
+    def probabilities(self, nodes: StoppingNodes) -> Floats:
+        """Of ending at each node, for a pixel picked at random."""
+        depth = _rounded_depth(nodes)
+        if depth not in self._mixtures:  # a design asks again for every rule that it tries
+            stand_ins = Collocation(self.levels, self.background, depth)
+            self._mixtures[depth] = stand_ins.signal, stand_ins.weights(self._shares)
+        signal, weights = self._mixtures[depth]
+        mixed = np.maximum(self._visit(nodes, nodes.fraction, signal, weights, signal)[0], 0)
+        return mixed / float(mixed.sum())
+
+    def mean(self, nodes: StoppingNodes, values: Floats) -> Expectation:
+        return self._spread(self._moments(nodes, values, np.zeros_like)[0])
+
+    def bias(self, nodes: StoppingNodes, estimates: Floats) -> Expectation:
+        return self._spread(self._moments(nodes, estimates, np.asarray)[0])
+
+    def squared_error(self, nodes: StoppingNodes, estimates: Floats) -> Expectation:
+        return self._spread(np.maximum(self._moments(nodes, estimates, np.asarray)[1], 0))
+
+    def log_error(self, nodes: StoppingNodes, log_estimates: Floats) -> Expectation:
+        # log p is not smooth at 0, so it is brought in only after the interpolation.
+        first, second = self._moments(nodes, log_estimates, np.zeros_like)
+        with np.errstate(divide="ignore"):
+            return self._spread(second - first**2 + (first - np.log(self.levels)) ** 2)
+
+    def _moments(
+        self, nodes: StoppingNodes, values: Floats, centre: Callable[[Floats], Floats]
+    ) -> list[Floats]:
+        """At each level, the mean of value − centre(level), and of its square."""
+        stand_ins = Collocation(self.levels, self.background, _rounded_depth(nodes))
+        signal = stand_ins.signal
+        sums = self._visit(nodes, values, signal, np.zeros_like(signal), centre(signal))[1]
+        return [stand_ins.interpolate(sums[:, power] / sums[:, 0]) for power in (1, 2)]
+
+    def _visit(
+        self, nodes: StoppingNodes, values: Floats, signal: Floats, weights: Floats, centres: Floats
+    ) -> tuple[Floats, Floats]:
+        mixed, sums = np.empty(values.size), np.zeros((signal.size, 3))
+        chances = detection_chance(signal, self.background)
+        kernel.visit(*nodes, values, chances, weights, centres, mixed, sums)
+        return mixed, sums
+
+    def _spread(self, values: Floats) -> Expectation:
+        image = np.full(self._seen.shape, np.nan)
+        image[self._seen] = values[self._places]
+        return image if image.ndim else float(image)
+
+
+def _rounded_depth(nodes: StoppingNodes) -> int:
+    return 1 << int(nodes.trials[-1]).bit_length()

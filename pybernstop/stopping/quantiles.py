@@ -1,0 +1,83 @@
+"""Quantiles of the posterior of the signal."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pybernstop._checks import Floats, Integers
+from pybernstop.stopping.posterior import Posterior, detection_chance
+
+_BATCH_TERMS = 2**18
+_LOG_TINY = -700.0
+
+
+def posterior_quantile(posterior: Posterior, level: float) -> Floats:
+    """The value that the signal lies below with probability `level`, at each node."""
+    from scipy.special import betaincinv
+
+    prior, counts, mean = posterior.prior, posterior.counts, posterior.mean
+    misses = prior.beta + (posterior.trials - counts)
+    if not np.any(posterior.background):
+        return betaincinv(prior.alpha + counts, misses, level)
+
+    # If j of the k detections are put down to the signal, it is Beta(α + j, β + m − k). Only the
+    # j within many standard deviations of their mean carry any weight.
+    background = np.maximum(np.broadcast_to(posterior.background, counts.shape), 1e-300)
+    centre = counts * (1 - background / detection_chance(mean, background))
+    reach = 12 * np.sqrt(counts) + 30
+    least = np.maximum(centre - reach, 0).astype(np.int64)
+    terms = np.minimum(centre + reach, counts).astype(np.int64) - least + 1
+    batches = np.flatnonzero(np.diff(np.cumsum(terms) // _BATCH_TERMS)) + 1
+    columns: tuple[NDArray[Any], ...] = (counts, misses, background, least, terms, mean)
+    return np.concatenate(
+        [
+            _mixture_quantile(prior.alpha, level, *(column[batch] for column in columns))
+            for batch in np.split(np.arange(counts.size), batches)
+        ]
+    )
+
+
+def _mixture_quantile(
+    alpha: float,
+    level: float,
+    counts: Integers,
+    misses: Floats,
+    background: Floats,
+    least: Integers,
+    terms: Integers,
+    guess: Floats,
+) -> Floats:
+    """Newton's method in log p, kept inside a bracket, on each node's mixture of Betas."""
+    from scipy.special import betainc, betaln, gammaln, xlog1py
+
+    starts = np.cumsum(terms) - terms
+    node = np.repeat(np.arange(counts.size), terms)
+    j = np.arange(node.size) - starts[node] + least[node]
+    a, b = alpha + j, misses[node]
+    log_norm = betaln(a, b)
+    log_odds = np.log1p(-background) - np.log(background)
+    log_weight = log_norm + j * log_odds[node] - gammaln(j + 1) - gammaln(counts[node] - j + 1)
+    weight = np.exp(log_weight - np.maximum.reduceat(log_weight, starts)[node])
+    weight /= np.add.reduceat(weight, starts)[node]
+
+    low, high = np.full(counts.size, _LOG_TINY), np.zeros(counts.size)
+    x = np.log(guess)
+    unsettled = np.ones(counts.size, dtype=bool)
+    for _ in range(200):
+        live = np.flatnonzero(unsettled[node])
+        owner, p = node[live], np.exp(x[node[live]])
+        with np.errstate(all="ignore"):  # a step that is not finite falls back to bisection
+            density = np.exp(a[live] * x[owner] + xlog1py(b[live] - 1, -p) - log_norm[live])
+            below = np.bincount(owner, weight[live] * betainc(a[live], b[live], p), x.size)
+            slope = np.bincount(owner, weight[live] * density, x.size)
+            newton = x - np.log(below / level) * below / slope
+        low, high = np.where(below < level, x, low), np.where(below < level, high, x)
+        step = np.where((low <= newton) & (newton <= high), newton, (low + high) / 2) - x
+        x += np.where(unsettled, step, 0)
+        unsettled &= np.abs(step) > 1e-11
+        if not unsettled.any():
+            break
+    return np.exp(x)

@@ -1,0 +1,271 @@
+"""A stopping rule as users hold it: a table, what it was designed for, and what it achieves."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pybernstop._checks import (
+    Floats,
+    Integers,
+    as_counts,
+    as_number,
+    as_probabilities,
+    as_whole,
+    check_choice,
+)
+from pybernstop.stopping import export, rule_file
+from pybernstop.stopping.beta import Beta, check_prior
+from pybernstop.stopping.induction import Problem
+from pybernstop.stopping.performance import Expectation, OverPrior, OverScene
+from pybernstop.stopping.posterior import Posterior
+from pybernstop.stopping.table import MAX_ENTRIES, MAX_TRIALS, StoppingNodes, Table
+
+METHODS = ("optimal", "threshold", "fixed", "until_detections", "custom")
+LOSSES = ("squared", "log")
+MAX_DETECTION_COST = 1e12
+
+Over: TypeAlias = "Beta | ArrayLike | None"
+
+
+@dataclass(frozen=True, repr=False)
+class Rule:
+    """When to stop probing a pixel, given its k detections in m trials so far.
+
+    Rules come from `design`, `fixed`, `until_detections`, `from_threshold`, `from_table` and
+    `load`. They are immutable, and can be compared, hashed and pickled.
+
+    Every measure of performance is exact, and takes the truth as `over`: a `Beta`, which gives one
+    number, or signal probabilities, which give one number for each. Left out, it is the prior
+    of the design.
+
+    Attributes
+    ----------
+    table
+        The change points `counts`, `trials` and `probability`, with `check_every` and `latency`.
+    method, prior, budget, loss, background, detection_cost
+        What the rule was designed for.
+
+    Examples
+    --------
+    >>> rule = Rule.from_threshold(Beta(1, 1), 0.005)
+    >>> rule.continue_probability([0, 1, 2], 4)
+    array([0., 0., 1.])
+    >>> round(rule.expected_trials(), 6), rule.expected_trials([0.0, 0.5])
+    (3.7, array([3.   , 4.125]))
+    """
+
+    table: Table
+    method: str = "custom"
+    prior: Beta | None = None
+    budget: float | None = None
+    loss: str = "squared"
+    background: float = 0.0
+    detection_cost: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.table, Table):
+            raise TypeError("make a Rule with design(), or with a constructor such as Rule.fixed()")
+        check_choice("method", self.method, METHODS)
+        check_choice("loss", self.loss, LOSSES)
+        if self.prior is not None:
+            check_prior(self.prior)
+        if self.budget is not None:
+            as_number("budget", self.budget, positive=True)
+        as_number("background", self.background, below=1)
+        as_number("detection_cost", self.detection_cost, below=MAX_DETECTION_COST)
+
+    def __repr__(self) -> str:
+        facts = {
+            "prior": self.prior,
+            "budget": self.budget,
+            "loss": self.loss if self.loss != "squared" else None,
+            "background": self.background,
+            "detection_cost": self.detection_cost,
+            "check_every": self.check_every if self.check_every > 1 else None,
+            "latency": self.latency,
+            "max_trials": self.max_trials,
+        }
+        listed = "".join(f", {name}={value!r}" for name, value in facts.items() if value)
+        return f"<Rule {self.method}{listed}>"
+
+    @classmethod
+    def fixed(cls, trials: float) -> Rule:
+        """The same dwell for every pixel. A fraction is the probability of one more trial."""
+        trials = as_number("trials", trials, positive=True, below=MAX_TRIALS)
+        return cls(Table.fixed(trials), "fixed", budget=trials)
+
+    @classmethod
+    def until_detections(cls, detections: int, *, max_trials: int | None = None) -> Rule:
+        """Stop at the given number of detections (1 is first-photon imaging) or at `max_trials`."""
+        detections = as_whole("detections", detections, least=1, most=MAX_ENTRIES // 4)
+        if max_trials is None:
+            raise ValueError("without max_trials the rule is endless: a dead pixel never stops")
+        max_trials = as_whole("max_trials", max_trials, least=1, most=MAX_TRIALS)
+        counts, closing = np.divmod(np.arange(2 * detections + 1, dtype=np.int64), 2)
+        going = (closing == 0) & (counts < detections)
+        return cls(Table.tidy(counts, closing * max_trials, going * 1.0), "until_detections")
+
+    @classmethod
+    def from_threshold(cls, prior: Beta, threshold: float) -> Rule:
+        """Go on while one more trial lowers the Bayes risk by at least `threshold`.
+
+        With a = α + k and b = β + m − k, it does so by ab / ((a + b)² (a + b + 1)²): equations (5)
+        and (6) of Medin, Murray-Bruce and Goyal.
+        """
+        check_prior(prior)
+        # A gain that equals the threshold goes on, however it is rounded.
+        price = as_number("threshold", threshold, positive=True) * (1 - 1e-13)
+        return cls(Problem(prior, look_ahead=False).solve(price), "threshold", prior)
+
+    @classmethod
+    def from_table(
+        cls,
+        counts: ArrayLike,
+        trials: ArrayLike,
+        probability: ArrayLike,
+        *,
+        check_every: int = 1,
+        latency: int = 0,
+    ) -> Rule:
+        """Any rule, from change points: from `trials` on, row `counts` goes on with `probability`.
+
+        Rows come in order, each starting at trial 0 and ending with probability 0. The last row
+        serves every larger count.
+        """
+        return cls(Table.checked(counts, trials, probability, check_every, latency))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Rule:
+        """Read a rule that `save` wrote. Anything else raises a ``ValueError`` that says why."""
+        try:
+            return cls(**rule_file.read(path))
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise ValueError(f"{path} is not a valid rule file: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the rule as versioned JSON, whole or not at all."""
+        rule_file.write(path, vars(self))
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the rule for an instrument: an integer table (.csv) or a C header (.h)."""
+        export.write(path, self.table, repr(self))
+
+    @property
+    def check_every(self) -> int:
+        """Decisions fall on multiples of this many trials."""
+        return self.table.check_every
+
+    @property
+    def latency(self) -> int:
+        """The trials that follow a decision to stop."""
+        return self.table.latency
+
+    @property
+    def max_trials(self) -> int:
+        """No pixel takes more trials than this."""
+        return self.table.last_decision + self.latency
+
+    def continue_probability(self, k: ArrayLike, m: ArrayLike) -> Expectation:
+        """q(k, m), the probability of going on after k detections in m trials. Broadcasts.
+
+        It is 1 between decisions, and 0 where k > m.
+        """
+        counts, trials = as_counts("k", k), as_counts("m", m)
+        between = (trials % self.check_every != 0) & (trials < self.table.last_decision)
+        q = np.where(between, 1.0, self.table.lookup(counts, trials)) * (counts <= trials)
+        return q if q.ndim else float(q)
+
+    def stopping_nodes(self) -> StoppingNodes:
+        """The `counts` and `trials` where a pixel can end, and the `fraction` of paths that do."""
+        return self.table.stopping_nodes
+
+    def stopping_probabilities(self, over: Over = None) -> Floats:
+        """The probability of each of the `stopping_nodes`, for a pixel picked at random."""
+        return self._over(over).probabilities(self.stopping_nodes())
+
+    def dwell_distribution(self, over: Over = None) -> tuple[Integers, Floats]:
+        """The possible trials, and the probability of each for a pixel picked at random."""
+        trials, places = np.unique(self.stopping_nodes().trials, return_inverse=True)
+        return trials, np.bincount(places, self.stopping_probabilities(over)).astype(float)
+
+    def dwell_quantile(self, level: ArrayLike, over: Over = None) -> Integers:
+        """The fewest trials within which the share `level` of the pixels have stopped."""
+        trials, probability = self.dwell_distribution(over)
+        trials, probability = trials[probability > 0], probability[probability > 0]
+        later = np.cumsum(probability[::-1])[::-1] - probability  # summed from the small end
+        allowed = (1 - as_probabilities("level", level)) * (1 + 1e-12)
+        return trials[np.searchsorted(-later, -allowed)]
+
+    def expected_trials(self, over: Over = None) -> Expectation:
+        """The mean number of trials."""
+        return self._expected_sum(over, 1.0, 0.0)
+
+    def expected_counts(self, over: Over = None) -> Expectation:
+        """The mean number of detections."""
+        return self._expected_sum(over, 0.0, 1.0)
+
+    def expected_cost(self, over: Over = None) -> Expectation:
+        """The mean of trials + `detection_cost` · counts, which is what a budget limits."""
+        return self._expected_sum(over, 1.0, self.detection_cost)
+
+    def mse(
+        self, over: Over = None, *, estimator: str = "posterior", prior: Beta | None = None
+    ) -> Expectation:
+        """The mean squared error of a pixel-by-pixel estimate of the signal.
+
+        Parameters
+        ----------
+        estimator
+            ``"posterior"``, the posterior mean, or ``"ml"``: k/m, corrected for the background
+            and kept within [0, 1], and 0 for a pixel with no trials.
+        prior
+            That of the posterior mean. By default the rule's own or, if it has none, `over`.
+        """
+        estimates = self._estimates(over, estimator, prior)
+        return self._over(over).squared_error(self.stopping_nodes(), estimates)
+
+    def bias(
+        self, over: Over = None, *, estimator: str = "posterior", prior: Beta | None = None
+    ) -> Expectation:
+        """The mean of the estimate less the signal. The options are those of `mse`."""
+        return self._over(over).bias(self.stopping_nodes(), self._estimates(over, estimator, prior))
+
+    def log_mse(self, over: Over = None, *, prior: Beta | None = None) -> Expectation:
+        """The mean squared error of E[log p] as an estimate of log p: the risk of the log loss."""
+        estimates = self._posterior(over, prior).mean_log
+        return self._over(over).log_error(self.stopping_nodes(), estimates)
+
+    def _over(self, over: Over) -> OverPrior | OverScene:
+        truth = self.prior if over is None else over
+        if truth is None:
+            raise ValueError("this rule has no prior: give `over`, a Beta or true probabilities")
+        if isinstance(truth, Beta):
+            return OverPrior(truth, self.background)
+        return OverScene("over", truth, self.background)
+
+    def _expected_sum(self, over: Over, per_trial: float, per_count: float) -> Expectation:
+        nodes = self.stopping_nodes()
+        return self._over(over).mean(nodes, per_trial * nodes.trials + per_count * nodes.counts)
+
+    def _posterior(self, over: Over, prior: Beta | None) -> Posterior:
+        assumed = prior or self.prior or (over if isinstance(over, Beta) else None)
+        if assumed is None:
+            raise ValueError(
+                'this rule has no prior to estimate with: give prior=, or estimator="ml"'
+            )
+        check_prior(assumed)
+        counts, trials, _ = self.stopping_nodes()
+        return Posterior(assumed, counts, trials, self.background)
+
+    def _estimates(self, over: Over, estimator: str, prior: Beta | None) -> Floats:
+        check_choice("estimator", estimator, ("posterior", "ml"))
+        if estimator == "posterior":
+            return self._posterior(over, prior).mean
+        counts, trials, _ = self.stopping_nodes()
+        rate = counts / np.maximum(trials, 1)
+        return np.maximum(rate - self.background, 0) / (1 - self.background)

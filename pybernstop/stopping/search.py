@@ -1,0 +1,102 @@
+"""Finding the price of a trial at which the best rule spends the budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pybernstop.stopping.induction import Problem
+from pybernstop.stopping.posterior import detection_chance
+from pybernstop.stopping.table import Table
+
+MET = 1e-13  # a relative difference from the budget that is only rounding
+_GAP = 1e-11  # relative excess risk that mixing two rules of different prices may cause
+
+
+class _Attempt(NamedTuple):
+    reach: float  # price^(−1/2), to which the dwell is roughly proportional
+    table: Table
+    spent: float
+
+
+def meet_budget(
+    problem: Problem, spend: Callable[[Table], float], budget: float, *, randomize: bool
+) -> Table:
+    """The best rule that spends `budget`, or without `randomize` the one just short of it."""
+    reach, head_start = _first_guess(problem, budget)
+    sides: dict[bool, _Attempt] = {}  # the nearest attempts, by whether they overspend
+    boldness, interpolate = 1.05, True
+    while True:
+        table = problem.solve(reach**-2)
+        known = [side.spent for side in sides.values() if side.table == table]
+        latest = _Attempt(reach, table, known[0] if known else spend(table))
+        if abs(latest.spent - budget) <= MET * budget:
+            return table
+        over = latest.spent > budget
+        if len(sides) == 2:  # spending is a staircase: bisect once its steps show
+            interpolate = abs(latest.spent - budget) < abs(sides[over].spent - budget) / 2
+        sides[over] = latest
+        if len(sides) == 1:
+            stride = boldness * math.log1p((budget - latest.spent) / (latest.spent + head_start))
+            reach *= math.exp(min(max(stride, -1), 1))
+            boldness *= 2
+        else:
+            low, high = sides[False], sides[True]
+            width, jump = high.reach - low.reach, high.spent - low.spent
+            if width <= low.reach * max(_GAP * budget / jump, 1e-15):
+                return _splice(low, high, spend, budget, randomize)
+            reach = low.reach + width * ((budget - low.spent) / jump if interpolate else 0.5)
+
+
+def _first_guess(problem: Problem, budget: float) -> tuple[float, float]:
+    """A reach that errs on the small side, and the cost of the trials that the prior is worth."""
+    prior, clear = problem.prior, 1 - problem.background
+    chance = detection_chance(prior.mean, problem.background)
+    noise = chance * clear * prior.beta / (prior.alpha + prior.beta)
+    cost = 1 + problem.detection_cost * chance
+    head_start = cost * noise / (clear**2 * prior.variance)
+    growth = 1 + budget / head_start
+    covariance = prior.variance  # of the signal with what is to be estimated
+    if problem.log_loss:
+        covariance, growth = prior.beta / (prior.alpha + prior.beta) ** 2, math.sqrt(growth)
+    return growth * math.sqrt(cost * noise) / (clear * covariance), head_start
+
+
+def _splice(
+    low: _Attempt, high: _Attempt, spend: Callable[[Table], float], budget: float, randomize: bool
+) -> Table:
+    """Switch the nodes at which two rules differ, in order, until the budget is spent.
+
+    All those nodes break even at one price, so any order is optimal. Spending is linear in the
+    probability at any one node, which therefore meets the budget exactly.
+    """
+    period, latency = low.table.check_every, low.table.latency
+    k, m = low.table.aligned_with(high.table)
+    differs = np.flatnonzero(low.table.lookup(k, m) != high.table.lookup(k, m))
+    lengths = (m[differs + 1] - m[differs]) // period  # rows end alike, so a next entry exists
+    ends = np.cumsum(lengths)
+
+    def switched(nodes: int, share: float) -> Table:
+        """`nodes` of them switched, and the next one with probability `share`."""
+        stretch = np.searchsorted(ends, nodes, side="right")
+        row, trial = k[differs[stretch]], m[differs[stretch] + 1] - (ends[stretch] - nodes) * period
+        kept = (k != row) | (m < trial) | (m > trial + period)
+        counts, trials = np.append(k[kept], [row, row]), np.append(m[kept], [trial + period, trial])
+        weight = ((counts < row) | ((counts == row) & (trials < trial))).astype(float)
+        weight[-1] = share
+        before, after = low.table.lookup(counts, trials), high.table.lookup(counts, trials)
+        return Table.tidy(counts, trials, before + weight * (after - before), period, latency)
+
+    few, many, under, over = 0, int(ends[-1]), low.spent, high.spent
+    while many - few > 1:
+        middle = (few + many) // 2
+        spent = spend(switched(middle, 0))
+        if spent > budget * (1 + MET):
+            many, over = middle, spent
+        else:
+            few, under = middle, spent
+    short = budget - under
+    return switched(few, short / (over - under) if randomize and short > MET * budget else 0)

@@ -1,0 +1,13 @@
+# Lets a long loop that has released the GIL answer Ctrl-C.
+
+from cpython.exc cimport PyErr_CheckSignals
+
+
+cdef inline int heed_interrupt(double* unchecked, double work) except -1 nogil:
+    """Count `work`, in units of about a nanosecond, and run signal handlers every so often."""
+    unchecked[0] += work
+    if unchecked[0] > 2e7:
+        unchecked[0] = 0
+        with gil:
+            PyErr_CheckSignals()
+    return 0

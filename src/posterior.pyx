@@ -1,0 +1,144 @@
+"""Probabilities of trellis nodes, and the posterior of the signal at each.
+
+Binomial terms are written as a peak less two deviances, after Loader's saddle-point form: sums of
+log-gamma values would lose nine digits at a few hundred thousand trials.
+"""
+
+from libc.math cimport INFINITY, M_PI, exp, fabs, lgamma, log, log1p
+from libc.stdint cimport int64_t
+
+from interrupt cimport heed_interrupt
+from signal_mean cimport Climb, climb, detection_chance, foot
+
+cdef double FAR_DEVIANCE = 80  # such a node has a probability below 1e-34
+
+
+cdef inline double stirling_rest(double n) noexcept nogil:
+    """log n! - n log n + n."""
+    if n < 16:
+        return lgamma(n + 1) - n * log(n) + n if n > 0 else 0
+    cdef double x = 1 / (n * n)
+    return 0.5 * log(2 * M_PI * n) + (
+        1 / 12. - x * (1 / 360. - x * (1 / 1260. - x * (1 / 1680. - x / 1188.)))
+    ) / n
+
+
+cdef inline double log_peak(double hits, double misses) noexcept nogil:
+    """The log binomial probability at the chance that makes it largest."""
+    return stirling_rest(hits + misses) - stirling_rest(hits) - stirling_rest(misses)
+
+
+cdef inline double deviance(double seen, double expected) noexcept nogil:
+    cdef double excess = seen - expected
+    if seen == 0:
+        return expected
+    if expected == 0:
+        return INFINITY
+    if fabs(excess) < 0.5 * expected:
+        return seen * log1p(excess / expected) - excess
+    return seen * log(seen / expected) - excess
+
+
+cdef inline double log_fall(
+    double hits, double misses, double chance, double complement
+) noexcept nogil:
+    """How far the log binomial probability lies below its peak."""
+    cdef double trials = hits + misses
+    return deviance(hits, trials * chance) + deviance(misses, trials * complement)
+
+
+cdef inline double log_beta_binomial(
+    double hits, double misses, double alpha, double beta, double log_prior_peak
+) noexcept nogil:
+    """Likelihood * prior / posterior, all three taken at the posterior mean."""
+    cdef double a = alpha + hits, b = beta + misses, chance = a / (a + b), complement = b / (a + b)
+    return (
+        log_peak(hits, misses) - log_fall(hits, misses, chance, complement)
+        + log_prior_peak - log_fall(alpha, beta, chance, complement)
+        - log_peak(a, b) - log(a * complement)
+    )
+
+
+def log_evidence(
+    const int64_t[::1] counts, const int64_t[::1] trials, double alpha, double beta,
+    double[::1] out,
+):
+    """The log beta-binomial probability of each of the `counts`."""
+    if not counts.shape[0] == trials.shape[0] == out.shape[0]:
+        raise ValueError("the arrays differ in length")
+    cdef Py_ssize_t i
+    cdef double unchecked = 0, prior_peak = log_peak(alpha, beta) - log(1 / alpha + 1 / beta)
+    with nogil:
+        for i in range(counts.shape[0]):
+            out[i] = log_beta_binomial(counts[i], trials[i] - counts[i], alpha, beta, prior_peak)
+            heed_interrupt(&unchecked, 100)
+
+
+def with_background(
+    const int64_t[::1] counts, const int64_t[::1] trials, const double[::1] background,
+    double alpha, double beta, double[:, ::1] out,
+):
+    """Rows of `out`: mean, variance, and E[log p] and log evidence less their values at k = 0.
+
+    A node carries on from the one before it if that lies lower in the same column.
+    """
+    cdef Py_ssize_t i, size = counts.shape[0]
+    if not (size == trials.shape[0] == background.shape[0] == out.shape[1] and out.shape[0] == 4):
+        raise ValueError("the arrays differ in shape")
+    cdef Climb at = foot(alpha, beta, -1, 0), after_miss = at
+    cdef double odds, evidence = 0, unchecked = 0
+    with nogil:
+        for i in range(size):
+            if at.trials != trials[i] or at.background != background[i] or at.counts > counts[i]:
+                at = foot(alpha, beta, background[i], trials[i])
+                after_miss = foot(alpha, beta, background[i], trials[i] + 1)
+                evidence = 0
+            while at.counts < counts[i]:
+                odds = detection_chance(&at) * (at.trials - at.counts)
+                climb(&at)
+                climb(&after_miss)
+                evidence += log(odds / (at.counts * (1 - at.background) * at.complement))
+                heed_interrupt(&unchecked, 20)
+            out[0, i] = at.mean
+            # A miss multiplies the posterior by 1 - p, which gives E[p (1 - p)].
+            out[1, i] = at.complement * max(at.mean - after_miss.mean, 0.0)
+            out[2, i] = at.log_rise
+            out[3, i] = evidence
+
+
+def visit(
+    const int64_t[::1] counts, const int64_t[::1] trials, const double[::1] fraction,
+    const double[::1] values, const double[::1] chances, const double[::1] weights,
+    const double[::1] centres, double[::1] mixed, double[:, ::1] moments,
+):
+    """Add up the probability of each stopping node at each chance of a detection, both ways.
+
+    `mixed` gets each node's probability, summed over the chances with their `weights`. `moments`
+    gains, for each chance, the sums over the nodes of probability * (value - centre)^(0, 1, 2).
+    """
+    cdef Py_ssize_t i, j, nodes = counts.shape[0], points = chances.shape[0]
+    if not (
+        nodes == trials.shape[0] == fraction.shape[0] == values.shape[0] == mixed.shape[0]
+        and points == weights.shape[0] == centres.shape[0] == moments.shape[0]
+        and moments.shape[1] == 3
+    ):
+        raise ValueError("the arrays differ in shape")
+    cdef double hits, misses, peak, expected, probability, offset, unchecked = 0
+    with nogil:
+        for i in range(nodes):
+            hits, misses = counts[i], trials[i] - counts[i]
+            peak = log_peak(hits, misses)
+            mixed[i] = 0
+            for j in range(points):
+                expected = trials[i] * chances[j]
+                if (hits - expected) * (hits - expected) > 2 * FAR_DEVIANCE * max(hits, expected):
+                    continue  # by a lower bound on the deviance
+                probability = fraction[i] * exp(
+                    peak - log_fall(hits, misses, chances[j], 1 - chances[j])
+                )
+                offset = values[i] - centres[j]
+                mixed[i] += weights[j] * probability
+                moments[j, 0] += probability
+                moments[j, 1] += probability * offset
+                moments[j, 2] += probability * offset * offset
+            heed_interrupt(&unchecked, 50 + 10 * points)
