@@ -94,12 +94,13 @@ def sweep(
     only the trials up to the next one.
     """
     cdef int last_row = <int>min(<double>last, rows + sqrt(taper))
-    cdef Py_ssize_t stride = last_row + latency + SPARE_ROWS + 3
+    cdef Py_ssize_t stride = (last_row + latency + SPARE_ROWS + 10) // 8 * 8
     cdef bint conjugate = background == 0 and not log_loss
     cdef int delays = 0 if conjugate else latency + 1
-    cdef double* advantage = <double*>calloc((6 + delays) * stride, sizeof(double))
-    if advantage == NULL:
+    cdef double* memory = <double*>calloc((6 + delays) * stride + 8, sizeof(double))
+    if memory == NULL:
         raise MemoryError
+    cdef double* advantage = <double*>((<size_t>memory + 63) // 64 * 64)  # whole cache lines
     cdef double* verdict = advantage + stride
     cdef double* later_verdict = advantage + 2 * stride
     cdef double* mean = advantage + 3 * stride
@@ -157,5 +158,5 @@ def sweep(
                     append(&changes, k, 0, 1)
         return as_bytes(&changes)
     finally:
-        free(advantage)
+        free(memory)
         free(changes.nodes)

@@ -4,13 +4,22 @@ Between detections a pixel stays in one row of the trellis. So it is enough to a
 detection, at which trial the rule will stop unless another detection comes first.
 """
 
-from cpython.exc cimport PyErr_CheckSignals
-from libc.math cimport log1p
-from libc.stdint cimport int64_t, uint8_t
+from libc.math cimport M_LN2, log1p
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 from interrupt cimport heed_interrupt
+from simd cimport vectorised
 
-cdef double NEVER = 2.0**50  # later than any rule stops
+cdef enum:
+    LANES = 16
+    BATCH = 512
+
+SEED_WORDS = 3 * LANES
+
+cdef extern from *:  # as literals, which cannot alias what a loop writes
+    const uint64_t ONE "0x3FF0000000000000ULL"  # the bits of 1.0
+    const uint64_t ROOT_HALF "0x3FE6A09E667F3BCDULL"
+    const double NEVER "1e15"  # later than any rule stops
 
 
 cdef packed struct Stretch:  # trials of one row at which the rule may stop
@@ -19,38 +28,86 @@ cdef packed struct Stretch:  # trials of one row at which the rule may stop
     double hazard  # -log of the continuation probability
 
 
+cdef struct Stream:  # NumPy's SFC64 generator, once in each vector lane
+    uint64_t a[LANES]
+    uint64_t b[LANES]
+    uint64_t c[LANES]
+    uint64_t counter
+    double draws[BATCH]
+    double unchecked
+
+
 cdef struct Walk:
     const Stretch* stretches
     const int64_t* row_starts
     int64_t last_row
     int64_t check_every
-    const double* draws  # standard exponentials, of which `unused` are left
-    Py_ssize_t unused
-    Py_ssize_t batch
-    void* refill
+    Stream* stream
+    int used  # of the stream's draws
 
 
-cdef Walk begin(
-    const Stretch[::1] stretches, const int64_t[::1] row_starts, int64_t check_every,
-    const double[::1] draws, refill,
-):
-    return Walk(
-        &stretches[0], &row_starts[0], row_starts.shape[0] - 1, check_every,
-        &draws[0], 0, draws.shape[0], <void*>refill,
+cdef union Word:
+    uint64_t bits
+    double value
+
+
+cdef inline double as_double(uint64_t bits) noexcept nogil:
+    cdef Word word
+    word.bits = bits
+    return word.value
+
+
+cdef inline double minus_log(double x) noexcept nogil:
+    """-log x for a normal x in (0, 1]. Unlike the C library's, it vectorises and is portable."""
+    cdef Word word
+    word.value = x
+    cdef uint64_t shifted = word.bits + (ONE - ROOT_HALF)
+    cdef double exponent = as_double(shifted >> 52 | 0x4330000000000000ULL) - (2.0**52 + 1023)
+    cdef double mantissa = as_double((shifted << 12 >> 12) + ROOT_HALF)  # within √2 of 1
+    cdef double z = (mantissa - 1) / (mantissa + 1), w = z * z
+    cdef double tail = 1 / 11. + w * (1 / 13. + w * (1 / 15. + w * (1 / 17. + w * (1 / 19.))))
+    return 0 - M_LN2 * exponent - 2 * z * (
+        1 + w * (1 / 3. + w * (1 / 5. + w * (1 / 7. + w * (1 / 9. + w * tail))))
     )
 
 
-cdef int call(void* refill) except -1 with gil:
-    (<object>refill)()
-    return PyErr_CheckSignals()
+cdef vectorised refill(Stream* stream) noexcept nogil:
+    """A new batch of standard exponentials, several times as fast as NumPy makes them."""
+    cdef Py_ssize_t i, lane
+    cdef uint64_t bits
+    for i in range(BATCH // LANES):
+        stream.counter += 1
+        for lane in range(LANES):
+            bits = stream.a[lane] + stream.b[lane] + stream.counter
+            stream.a[lane] = stream.b[lane] ^ stream.b[lane] >> 11
+            stream.b[lane] = stream.c[lane] + (stream.c[lane] << 3)
+            stream.c[lane] = (stream.c[lane] << 24 | stream.c[lane] >> 40) + bits
+            stream.draws[i * LANES + lane] = 2 - as_double(bits >> 12 | ONE)
+    for i in range(BATCH):
+        stream.draws[i] = minus_log(stream.draws[i])
+
+
+cdef Stream seeded(const uint64_t[::1] seed):
+    cdef Stream stream
+    cdef int lane
+    if seed.shape[0] != SEED_WORDS:
+        raise ValueError(f"the seed must have {SEED_WORDS} words")
+    for lane in range(LANES):
+        stream.a[lane] = seed[3 * lane]
+        stream.b[lane] = seed[3 * lane + 1]
+        stream.c[lane] = seed[3 * lane + 2]
+    stream.counter = 0
+    stream.unchecked = 0
+    return stream
 
 
 cdef inline double exponential(Walk* walk) except -1 nogil:
-    if walk.unused == 0:
-        call(walk.refill)
-        walk.unused = walk.batch
-    walk.unused -= 1
-    return walk.draws[walk.unused]
+    if walk.used == BATCH:
+        refill(walk.stream)
+        heed_interrupt(&walk.stream.unchecked, 5 * BATCH)
+        walk.used = 0
+    walk.used += 1
+    return walk.stream.draws[walk.used - 1]
 
 
 cdef inline int64_t next_stop(Walk* walk, int64_t counts, int64_t trials) except -1 nogil:
@@ -69,15 +126,28 @@ cdef inline int64_t next_stop(Walk* walk, int64_t counts, int64_t trials) except
         stretch += 1
 
 
+def exponentials(const uint64_t[::1] seed, Py_ssize_t batches):
+    """The first draws that a seed gives, for checking the generator."""
+    cdef Stream stream = seeded(seed)
+    draws = []
+    for _ in range(batches):
+        refill(&stream)
+        draws += stream.draws
+    return draws
+
+
 def simulate(
     const Stretch[::1] stretches, const int64_t[::1] row_starts, int64_t check_every,
-    int64_t latency, const double[::1] draws, refill, const double[::1] chances,
+    int64_t latency, const uint64_t[::1] seed, const double[::1] chances,
     int64_t[::1] counts, int64_t[::1] trials,
 ):
-    """Jump from detection to detection. `refill()` puts new standard exponentials in `draws`."""
+    """Jump from detection to detection."""
     if not chances.shape[0] == counts.shape[0] == trials.shape[0]:
         raise ValueError("the arrays differ in length")
-    cdef Walk walk = begin(stretches, row_starts, check_every, draws, refill)
+    cdef Stream stream = seeded(seed)
+    cdef Walk walk = Walk(
+        &stretches[0], &row_starts[0], row_starts.shape[0] - 1, check_every, &stream, BATCH
+    )
     cdef Py_ssize_t pixel
     cdef int64_t k, m, stop
     cdef double chance = -1, gap_scale = 0
@@ -101,16 +171,18 @@ def simulate(
 
 def replay(
     const Stretch[::1] stretches, const int64_t[::1] row_starts, int64_t check_every,
-    int64_t latency, const double[::1] draws, refill, const uint8_t[:, ::1] frames,
+    int64_t latency, const uint64_t[::1] seed, const uint8_t[:, ::1] frames,
     Py_ssize_t first_pixel, int64_t[::1] counts, int64_t[::1] trials,
 ):
     """Follow the `frames` from `first_pixel` on. `trials` may come out beyond the last frame."""
     cdef Py_ssize_t m, pixel, size = counts.shape[0]
     if trials.shape[0] != size or not 0 <= first_pixel <= frames.shape[1] - size:
         raise ValueError("the pixels do not fit the frames")
-    cdef Walk walk = begin(stretches, row_starts, check_every, draws, refill)
+    cdef Stream stream = seeded(seed)
+    cdef Walk walk = Walk(
+        &stretches[0], &row_starts[0], row_starts.shape[0] - 1, check_every, &stream, BATCH
+    )
     cdef const uint8_t* frame
-    cdef double unchecked = 0
     with nogil:
         for pixel in range(size):
             counts[pixel] = 0
@@ -122,4 +194,4 @@ def replay(
                     counts[pixel] += 1
                     if m <= trials[pixel] - latency:
                         trials[pixel] = next_stop(&walk, counts[pixel], m) + latency
-            heed_interrupt(&unchecked, size)
+            heed_interrupt(&stream.unchecked, size)

@@ -49,17 +49,18 @@ cdef int report(
 
 def stopping_nodes(
     const int64_t[::1] counts, const int64_t[::1] trials, const double[::1] probability,
-    int last_row, int check_every, int latency, Py_ssize_t max_nodes, double max_work,
+    int last_row, int check_every, int latency, int top_row, Py_ssize_t max_nodes, double max_work,
 ):
     """(int64, int64, double) records of counts, trials and fraction, by trials and then counts.
 
-    The change points come sorted by trials. Returns None once either limit is passed.
+    The change points come sorted by trials. Paths that rise above `top_row` are not followed.
+    Returns None once either limit is passed.
     """
     cdef Py_ssize_t changes = counts.shape[0], change = 0
     if not 0 < changes == trials.shape[0] == probability.shape[0]:
         raise ValueError("the columns of the table differ in length")
     cdef int depth = trials[changes - 1]
-    cdef Py_ssize_t stride = max(depth + latency, last_row) + 4
+    cdef Py_ssize_t stride = max(min(depth, top_row) + latency, last_row) + 4
     cdef double* memory = <double*>calloc(5 * stride, sizeof(double))
     if memory == NULL:
         raise MemoryError
@@ -88,7 +89,7 @@ def stopping_nodes(
                         level_from -= 1
                         effort += 1
                     if arrived[high] > 0:  # spell out the rows that are about to be told apart
-                        end = m if go_on[last_row] < 1 else min(m, level_from)
+                        end = min(m, top_row, m if go_on[last_row] < 1 else level_from)
                         while high < end:
                             arrived[high + 1] = arrived[high]
                             high += 1
@@ -106,8 +107,10 @@ def stopping_nodes(
                         report(&stops, stopped, spare, start, end, m, latency)
                         effort += (latency + 1.0) * (end - start + latency)
                         k = next_difference(arrived, going, k, high + 1)
-                while high > low and going[high - 1] == going[high]:
-                    high -= 1
+                if going[high] == 0 or go_on[last_row] == 1:
+                    end = max(low, level_from) if going[high] else low
+                    while high > end and going[high - 1] == going[high]:
+                        high -= 1
                 while low < high and going[low] < NEGLIGIBLE:
                     low += 1
                 work += effort
@@ -119,7 +122,7 @@ def stopping_nodes(
                 heed_interrupt(&unchecked, effort)
                 going[low - 1] = 0
                 going[high + 1] = going[high]
-                high += 1
+                high = min(high + 1, top_row)
                 advance(arrived + low, going + low, low, high - low + 1, m + 1)
         return as_bytes(&stops)
     finally:

@@ -1,17 +1,17 @@
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
 from pybernstop._checks import Floats, Integers
 
+SEED_WORDS: int
+
+def exponentials(seed: Integers, batches: int) -> list[float]: ...
 def simulate(
     stretches: NDArray[np.void],
     row_starts: Integers,
     check_every: int,
     latency: int,
-    draws: Floats,
-    refill: Callable[[], object],
+    seed: Integers,
     chances: Floats,
     counts: Integers,
     trials: Integers,
@@ -21,8 +21,7 @@ def replay(
     row_starts: Integers,
     check_every: int,
     latency: int,
-    draws: Floats,
-    refill: Callable[[], object],
+    seed: Integers,
     frames: NDArray[np.uint8],
     first_pixel: int,
     counts: Integers,

@@ -7,6 +7,7 @@ def stopping_nodes(
     last_row: int,
     check_every: int,
     latency: int,
+    top_row: int,
     max_nodes: int,
     max_work: float,
 ) -> bytes | None: ...

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from pybernstop.stopping.table import Table
 
 _BLOCK = 2**15  # pixels that share a random stream
 _BLOCK_DETECTIONS = 2**25  # at most, roughly, so that Ctrl-C never waits long for a block
-_DRAWS = 2**14  # made at a time
 
 
 class OutOfPulsesWarning(UserWarning):
@@ -165,10 +163,9 @@ def _run_blocks(
     rule = (*_stretches(table), table.check_every, table.latency)
 
     def run_block(start: int) -> None:
-        seed = np.random.SeedSequence(entropy, spawn_key=(start,))
-        draws = np.empty(min(_DRAWS, 64 * size))
-        refill = partial(np.random.Generator(np.random.SFC64(seed)).standard_exponential, out=draws)
-        run((*rule, draws, refill), slice(start, start + block))
+        sequence = np.random.SeedSequence(entropy, spawn_key=(start,))
+        seed = sequence.generate_state(sampler.SEED_WORDS, np.uint64)
+        run((*rule, seed), slice(start, start + block))
 
     thread_map(run_block, range(0, size, block), threads)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from pybernstop._checks import as_number
@@ -50,6 +51,21 @@ class Beta:
         """αβ / ((α + β)² (α + β + 1))."""
         total = self.alpha + self.beta
         return self.alpha * self.beta / (total**2 * (total + 1))
+
+    def ceiling(self, tail: float) -> float:
+        """A value that is exceeded with probability below `tail`.
+
+        It bisects Chernoff's bound, P(p > x) ≤ (x / mean)^α ((1 − x) / (1 − mean))^β, since SciPy's
+        exact inverse can return NaN far out in the tail.
+        """
+        mean = low = self.mean
+        high = 1.0
+        while high > low * (1 + 1e-9):
+            x = math.sqrt(low * high)
+            rarity = -self.alpha * math.log(x / mean)
+            rarity -= self.beta * (math.log1p(-x) - math.log1p(-mean))
+            low, high = (low, x) if rarity > -math.log(tail) else (x, high)
+        return high
 
 
 def check_prior(prior: object) -> None:

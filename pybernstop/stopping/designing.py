@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import as_number, as_whole, check_choice
 from pybernstop.stopping.beta import Beta, check_prior
 from pybernstop.stopping.induction import Problem
-from pybernstop.stopping.performance import OverPrior, OverScene
+from pybernstop.stopping.performance import OverPrior, OverScene, plausible_nodes
 from pybernstop.stopping.posterior import detection_chance
 from pybernstop.stopping.rule import LOSSES, MAX_DETECTION_COST, Rule
 from pybernstop.stopping.search import MET, meet_budget
@@ -98,14 +98,14 @@ def design(
         last=last,
         check_every=check_every,
         latency=latency,
-        brightest=float(over.levels[-1]) if isinstance(over, OverScene) else 0.0,
+        brightest=0.0 if scene is None else over.brightest,
     )
 
     def as_rule(table: Table) -> Rule:
         return Rule(table, method, prior, budget, loss, background, detection_cost)
 
     def spend(table: Table) -> float:
-        nodes = table.stopping_nodes
+        nodes = plausible_nodes(table, over)
         costs = nodes.trials + detection_cost * nodes.counts
         return float((over.probabilities(nodes) * costs).sum())
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +11,11 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop._kernels import induction as kernel
 from pybernstop.stopping.beta import Beta
-from pybernstop.stopping.posterior import detection_chance
+from pybernstop.stopping.posterior import detection_chance, most_counts
 from pybernstop.stopping.table import MAX_DEPTH, MAX_TRIALS, MAX_WORK, Table, unpack_nodes
 
 WHOLE_DEPTH = 4096  # a trellis up to this deep is solved at every node, however improbable
-_IGNORED = 1e-13  # prior probability of a signal above the brightest that is planned for
+_IGNORED = 5e-13  # probability of a brighter signal, or of more counts, than is planned for
 _DEPTHS = np.unique(np.ceil(1.03 ** np.arange(940)))  # candidates, up to MAX_TRIALS
 
 
@@ -76,7 +75,8 @@ class Problem:
         else:
             choices = [self._squared_extent(price, 1.0)]
             if choices[0].depth > WHOLE_DEPTH:
-                signals = max(self.brightest, self._prior_ceiling), self._prior_ceiling
+                ceiling = self.prior.ceiling(_IGNORED)
+                signals = max(self.brightest, ceiling), ceiling
                 choices = [self._squared_extent(price, signal) for signal in signals]
         for extent in choices:
             if extent.depth <= MAX_DEPTH and self._work(extent) <= MAX_WORK:
@@ -90,18 +90,13 @@ class Problem:
     def _squared_extent(self, price: float, signal: float) -> Extent:
         """Enough for every count that a pixel as bright as `signal` can plausibly give."""
         chance = detection_chance(signal, self.background)
-
-        def most_counts(trials: Floats) -> Floats:  # Bernstein's inequality, at 1e-13
-            expected = trials * chance
-            return np.asarray(np.minimum(trials, expected + 8 * np.sqrt(expected) + 30))
-
         alpha, total = self.prior.alpha, self.prior.alpha + self.prior.beta + _DEPTHS
         lowest = detection_chance(alpha / total, self.background)
-        highest = np.minimum(lowest + most_counts(_DEPTHS) / total, 1)
+        highest = np.minimum(lowest + most_counts(_DEPTHS, chance, _IGNORED) / total, 1)
         best = np.clip(1 / (1 + math.sqrt(1 + self.detection_cost)), lowest, highest)
         gain = best * (1 - best) / ((total + 1) * (1 - self.background)) ** 2
         depth = self._depth(gain / (1 + self.detection_cost * best), price)
-        return Extent(depth, int(most_counts(np.array(depth))))
+        return Extent(depth, int(most_counts(depth, chance, _IGNORED)))
 
     def _log_extent(self, price: float) -> Extent:
         """Here the gain falls like 1/(k m), once the counts stand clear of the background."""
@@ -123,9 +118,3 @@ class Problem:
         if self.background or self.log_loss:
             return (nodes + columns * self.latency) * (4 + self.latency)
         return nodes
-
-    @cached_property
-    def _prior_ceiling(self) -> float:
-        from scipy.special import betainccinv
-
-        return float(betainccinv(self.prior.alpha, self.prior.beta, _IGNORED))

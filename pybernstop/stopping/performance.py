@@ -12,10 +12,12 @@ from pybernstop._checks import Floats, as_probabilities, mask_of
 from pybernstop._kernels import posterior as kernel
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.collocation import Collocation
-from pybernstop.stopping.posterior import Posterior, detection_chance
-from pybernstop.stopping.table import StoppingNodes
+from pybernstop.stopping.posterior import Posterior, detection_chance, most_counts
+from pybernstop.stopping.table import MAX_DEPTH, StoppingNodes, Table
 
 Expectation: TypeAlias = "float | Floats"
+
+_UNSEEN = 1e-24  # a probability too small to change any expectation
 
 
 class OverPrior:
@@ -23,7 +25,7 @@ class OverPrior:
 
     def __init__(self, prior: Beta, background: float) -> None:
         self.prior, self.background = prior, background
-        self.mean_signal = prior.mean
+        self.mean_signal, self.brightest = prior.mean, prior.ceiling(_UNSEEN)
 
     def probabilities(self, nodes: StoppingNodes) -> Floats:
         """Of ending at each node."""
@@ -67,6 +69,7 @@ class OverScene:
         self._mixtures: dict[int, tuple[Floats, Floats]] = {}
         self.background = background
         self.mean_signal = float((self._shares * self.levels).sum())
+        self.brightest = float(self.levels[-1])
 
     def probabilities(self, nodes: StoppingNodes) -> Floats:
         """Of ending at each node, for a pixel picked at random."""
@@ -114,6 +117,13 @@ class OverScene:
         image = np.full(self._seen.shape, np.nan)
         image[self._seen] = values[self._places]
         return image if image.ndim else float(image)
+
+
+def plausible_nodes(table: Table, over: OverPrior | OverScene) -> StoppingNodes:
+    """The stopping nodes, less those with more counts than the brightest signal ever gives."""
+    chance = detection_chance(over.brightest, over.background)
+    top_row = most_counts(min(table.last_decision, MAX_DEPTH), chance, _UNSEEN)
+    return table.stopping_nodes(int(top_row))
 
 
 def _rounded_depth(nodes: StoppingNodes) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -21,6 +22,12 @@ Signal = TypeVar("Signal", float, Floats)
 def detection_chance(signal: Signal, background: Signal | float) -> Signal:
     """1 − (1 − signal)(1 − background), in a form that is exact for small values."""
     return background + (1 - background) * signal
+
+
+def most_counts(trials: Signal, chance: float, tail: float) -> Floats:
+    """Counts that are exceeded with probability below `tail`, by Bernstein's inequality."""
+    expected, rarity = trials * chance, -math.log(tail)
+    return np.asarray(np.minimum(trials, expected + np.sqrt(2 * rarity * expected) + rarity))
 
 
 def as_background(background: ArrayLike, shape: tuple[int, ...]) -> Floats:

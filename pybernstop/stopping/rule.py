@@ -21,7 +21,7 @@ from pybernstop._checks import (
 from pybernstop.stopping import export, rule_file
 from pybernstop.stopping.beta import Beta, check_prior
 from pybernstop.stopping.induction import Problem
-from pybernstop.stopping.performance import Expectation, OverPrior, OverScene
+from pybernstop.stopping.performance import Expectation, OverPrior, OverScene, plausible_nodes
 from pybernstop.stopping.posterior import Posterior
 from pybernstop.stopping.table import MAX_ENTRIES, MAX_TRIALS, StoppingNodes, Table
 
@@ -182,16 +182,17 @@ class Rule:
 
     def stopping_nodes(self) -> StoppingNodes:
         """The `counts` and `trials` where a pixel can end, and the `fraction` of paths that do."""
-        return self.table.stopping_nodes
+        return self.table.stopping_nodes()
 
     def stopping_probabilities(self, over: Over = None) -> Floats:
         """The probability of each of the `stopping_nodes`, for a pixel picked at random."""
-        return self._over(over).probabilities(self.stopping_nodes())
+        return self._truth(over).probabilities(self.stopping_nodes())
 
     def dwell_distribution(self, over: Over = None) -> tuple[Integers, Floats]:
         """The possible trials, and the probability of each for a pixel picked at random."""
-        trials, places = np.unique(self.stopping_nodes().trials, return_inverse=True)
-        return trials, np.bincount(places, self.stopping_probabilities(over)).astype(float)
+        truth, nodes = self._outcomes(over)
+        trials, places = np.unique(nodes.trials, return_inverse=True)
+        return trials, np.bincount(places, truth.probabilities(nodes)).astype(float)
 
     def dwell_quantile(self, level: ArrayLike, over: Over = None) -> Integers:
         """The fewest trials within which the share `level` of the pixels have stopped."""
@@ -226,21 +227,22 @@ class Rule:
         prior
             That of the posterior mean. By default the rule's own or, if it has none, `over`.
         """
-        estimates = self._estimates(over, estimator, prior)
-        return self._over(over).squared_error(self.stopping_nodes(), estimates)
+        truth, nodes = self._outcomes(over)
+        return truth.squared_error(nodes, self._estimates(nodes, over, estimator, prior))
 
     def bias(
         self, over: Over = None, *, estimator: str = "posterior", prior: Beta | None = None
     ) -> Expectation:
         """The mean of the estimate less the signal. The options are those of `mse`."""
-        return self._over(over).bias(self.stopping_nodes(), self._estimates(over, estimator, prior))
+        truth, nodes = self._outcomes(over)
+        return truth.bias(nodes, self._estimates(nodes, over, estimator, prior))
 
     def log_mse(self, over: Over = None, *, prior: Beta | None = None) -> Expectation:
         """The mean squared error of E[log p] as an estimate of log p: the risk of the log loss."""
-        estimates = self._posterior(over, prior).mean_log
-        return self._over(over).log_error(self.stopping_nodes(), estimates)
+        truth, nodes = self._outcomes(over)
+        return truth.log_error(nodes, self._posterior(nodes, over, prior).mean_log)
 
-    def _over(self, over: Over) -> OverPrior | OverScene:
+    def _truth(self, over: Over) -> OverPrior | OverScene:
         truth = self.prior if over is None else over
         if truth is None:
             raise ValueError("this rule has no prior: give `over`, a Beta or true probabilities")
@@ -248,24 +250,28 @@ class Rule:
             return OverPrior(truth, self.background)
         return OverScene("over", truth, self.background)
 
-    def _expected_sum(self, over: Over, per_trial: float, per_count: float) -> Expectation:
-        nodes = self.stopping_nodes()
-        return self._over(over).mean(nodes, per_trial * nodes.trials + per_count * nodes.counts)
+    def _outcomes(self, over: Over) -> tuple[OverPrior | OverScene, StoppingNodes]:
+        truth = self._truth(over)
+        return truth, plausible_nodes(self.table, truth)
 
-    def _posterior(self, over: Over, prior: Beta | None) -> Posterior:
+    def _expected_sum(self, over: Over, per_trial: float, per_count: float) -> Expectation:
+        truth, nodes = self._outcomes(over)
+        return truth.mean(nodes, per_trial * nodes.trials + per_count * nodes.counts)
+
+    def _posterior(self, nodes: StoppingNodes, over: Over, prior: Beta | None) -> Posterior:
         assumed = prior or self.prior or (over if isinstance(over, Beta) else None)
         if assumed is None:
             raise ValueError(
                 'this rule has no prior to estimate with: give prior=, or estimator="ml"'
             )
         check_prior(assumed)
-        counts, trials, _ = self.stopping_nodes()
-        return Posterior(assumed, counts, trials, self.background)
+        return Posterior(assumed, nodes.counts, nodes.trials, self.background)
 
-    def _estimates(self, over: Over, estimator: str, prior: Beta | None) -> Floats:
+    def _estimates(
+        self, nodes: StoppingNodes, over: Over, estimator: str, prior: Beta | None
+    ) -> Floats:
         check_choice("estimator", estimator, ("posterior", "ml"))
         if estimator == "posterior":
-            return self._posterior(over, prior).mean
-        counts, trials, _ = self.stopping_nodes()
-        rate = counts / np.maximum(trials, 1)
+            return self._posterior(nodes, over, prior).mean
+        rate = nodes.counts / np.maximum(nodes.trials, 1)
         return np.maximum(rate - self.background, 0) / (1 - self.background)

@@ -28,7 +28,7 @@ def meet_budget(
     """The best rule that spends `budget`, or without `randomize` the one just short of it."""
     reach, head_start = _first_guess(problem, budget)
     sides: dict[bool, _Attempt] = {}  # the nearest attempts, by whether they overspend
-    boldness, interpolate = 1.05, True
+    boldness, last_jump = 1.05, math.inf
     while True:
         table = problem.solve(reach**-2)
         known = [side.spent for side in sides.values() if side.table == table]
@@ -36,19 +36,25 @@ def meet_budget(
         if abs(latest.spent - budget) <= MET * budget:
             return table
         over = latest.spent > budget
-        if len(sides) == 2:  # spending is a staircase: bisect once its steps show
-            interpolate = abs(latest.spent - budget) < abs(sides[over].spent - budget) / 2
+        # Spending is a staircase in the price: interpolate until its steps show, then bisect.
+        smooth = len(sides) < 2 or abs(latest.spent - budget) < abs(sides[over].spent - budget) / 2
         sides[over] = latest
         if len(sides) == 1:
             stride = boldness * math.log1p((budget - latest.spent) / (latest.spent + head_start))
             reach *= math.exp(min(max(stride, -1), 1))
             boldness *= 2
-        else:
-            low, high = sides[False], sides[True]
-            width, jump = high.reach - low.reach, high.spent - low.spent
-            if width <= low.reach * max(_GAP * budget / jump, 1e-15):
-                return _splice(low, high, spend, budget, randomize)
-            reach = low.reach + width * ((budget - low.spent) / jump if interpolate else 0.5)
+            continue
+        low, high = sides[False], sides[True]
+        width, jump = high.reach - low.reach, high.spent - low.spent
+        # Splicing may spend on the wrong nodes, but only what the jump holds besides the step of
+        # the randomised node. How much the jump has just shrunk is a fair guess at that.
+        harmless = _GAP * budget * low.reach / width if width > 1e-15 * low.reach else math.inf
+        if min(jump, last_jump - jump) <= harmless:
+            table, step = _splice(low, high, spend, budget, randomize)
+            if jump - step <= harmless:
+                return table
+        last_jump = jump
+        reach = low.reach + width * ((budget - low.spent) / jump if smooth else 0.5)
 
 
 def _first_guess(problem: Problem, budget: float) -> tuple[float, float]:
@@ -67,11 +73,11 @@ def _first_guess(problem: Problem, budget: float) -> tuple[float, float]:
 
 def _splice(
     low: _Attempt, high: _Attempt, spend: Callable[[Table], float], budget: float, randomize: bool
-) -> Table:
+) -> tuple[Table, float]:
     """Switch the nodes at which two rules differ, in order, until the budget is spent.
 
-    All those nodes break even at one price, so any order is optimal. Spending is linear in the
-    probability at any one node, which therefore meets the budget exactly.
+    Spending is linear in the probability at any one node, which therefore meets the budget
+    exactly. Returns the rule, and what switching that node wholly would spend.
     """
     period, latency = low.table.check_every, low.table.latency
     k, m = low.table.aligned_with(high.table)
@@ -98,5 +104,5 @@ def _splice(
             many, over = middle, spent
         else:
             few, under = middle, spent
-    short = budget - under
-    return switched(few, short / (over - under) if randomize and short > MET * budget else 0)
+    short, step = budget - under, over - under
+    return switched(few, short / step if randomize and short > MET * budget else 0), step

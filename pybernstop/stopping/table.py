@@ -19,6 +19,7 @@ MAX_DEPTH = 2**24  # of a trellis that is swept column by column
 MAX_WORK = 2**34  # nodes visited in one sweep
 MAX_STOPPING_NODES = 2**22
 
+_RECORD = np.dtype("i8,i8,f8")
 _ROW_SHIFT = 42  # a node's key is counts << _ROW_SHIFT | trials
 
 
@@ -36,7 +37,7 @@ class StoppingNodes(NamedTuple):
 
 def unpack_nodes(records: bytes) -> tuple[Integers, Integers, Floats]:
     """The columns of the node list that a kernel returns."""
-    nodes = np.frombuffer(records, dtype="i8,i8,f8")
+    nodes = np.frombuffer(records, dtype=_RECORD)
     return nodes["f0"].copy(), nodes["f1"].copy(), nodes["f2"].copy()
 
 
@@ -98,7 +99,7 @@ class Table:
         cls, k: Integers, m: Integers, q: Floats, check_every: int = 1, latency: int = 0
     ) -> Table:
         """A table from valid change points in any order, less those that say nothing new."""
-        order = np.argsort(k << _ROW_SHIFT | m)
+        order = np.argsort(k << _ROW_SHIFT | m, kind="stable")
         k, m, q = k[order], m[order], q[order]
         news = m == 0
         news[1:] |= q[1:] != q[:-1]
@@ -142,15 +143,15 @@ class Table:
         merged = merged[np.diff(merged, prepend=-1) > 0]
         return merged >> _ROW_SHIFT, merged & (2**_ROW_SHIFT - 1)
 
-    @cached_property
-    def stopping_nodes(self) -> StoppingNodes:
+    def stopping_nodes(self, top_row: int = MAX_DEPTH) -> StoppingNodes:
+        """Where pixels end, leaving out those that have more than `top_row` counts by then."""
         records = None
         if self.last_decision <= MAX_DEPTH:
-            order = np.argsort(self.trials)
+            order = np.argsort(self.trials[self.counts <= top_row], kind="stable")
             k, m, q = self.counts[order], self.trials[order], self.probability[order]
             timing = self.check_every, self.latency
             records = trellis.stopping_nodes(
-                k, m, q, self.last_row, *timing, MAX_STOPPING_NODES, MAX_WORK
+                k, m, q, min(self.last_row, top_row), *timing, top_row, MAX_STOPPING_NODES, MAX_WORK
             )
         if records is None:
             raise ValueError(
@@ -158,10 +159,7 @@ class Table:
                 f"exactly: the limits are {MAX_DEPTH:,} trials, {MAX_STOPPING_NODES:,} stopping "
                 f"nodes and {MAX_WORK:,} nodes in all"
             )
-        nodes = StoppingNodes(*unpack_nodes(records))
-        for column in nodes:
-            column.flags.writeable = False
-        return nodes
+        return StoppingNodes(*unpack_nodes(records))
 
     @property
     def _columns(self) -> tuple[NDArray[Any], ...]:
