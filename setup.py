@@ -13,6 +13,8 @@ CHECKED = os.environ.get("PYBERNSTOP_BOUNDS_CHECKS") == "1"
 # No contraction into fused multiply-adds, so that every vector width gives the same bits. Nothing
 # reads errno or the floating-point flags, and keeping them would stop loops from vectorising.
 GCC_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+# gcc's unroll-and-jam turns sums held in registers back into scalar loops; clang ignores this.
+GCC_FLAGS += ["--param=unroll-jam-max-unroll=0"]
 MSVC_FLAGS = ["/O2", "/fp:precise"]
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import ContextVar
+from threading import Event
 from typing import TypeVar
 
 from pybernstop._checks import as_whole
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
+
+_abandoned: ContextVar[tuple[Event, ...]] = ContextVar("abandoned", default=())
 
 
 def count_workers(workers: int | None) -> int:
@@ -22,14 +26,24 @@ def count_workers(workers: int | None) -> int:
     return os.cpu_count() or 1
 
 
+def check_abandoned() -> None:
+    """In a worker whose caller was interrupted or has failed, give up the task."""
+    if any(event.is_set() for event in _abandoned.get()):
+        raise CancelledError
+
+
 def thread_map(
     function: Callable[[Task], Outcome], tasks: Sequence[Task], workers: int
 ) -> list[Outcome]:
-    """`function` of each task, in order. Keep tasks short: Ctrl-C waits for those under way."""
+    """`function` of each task, in order. A long task calls `check_abandoned` now and then."""
+    check_abandoned()
     if workers == 1 or len(tasks) == 1:
         return [function(task) for task in tasks]
-    pool = ThreadPoolExecutor(workers)
+    abandoned = Event()
+    watched = (*_abandoned.get(), abandoned)
+    pool = ThreadPoolExecutor(workers, initializer=_abandoned.set, initargs=(watched,))
     try:
         return list(pool.map(function, tasks))
     finally:
+        abandoned.set()
         pool.shutdown(cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Images from counts: likelihoods, operators, penalties, solvers and automatic choices."""

@@ -1,0 +1,85 @@
+"""The loop that every solver shares: advance, measure the gap, decide whether to go on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from pybernstop._checks import Floats
+from pybernstop._threads import check_abandoned
+
+MAX_ITER = 20_000
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """A solve reached ``max_iter`` before it reached ``tol``."""
+
+
+class Solution(NamedTuple):
+    """An image, how near it is to the minimiser, and what a later solve can start from."""
+
+    image: Floats
+    iterations: int = 0
+    residual: float = 0.0
+    state: Any = None
+
+
+@dataclass(frozen=True)
+class Control:
+    """When a solve stops, how many threads it has, and who hears of its progress."""
+
+    tol: float = 1e-5
+    max_iter: int = MAX_ITER
+    workers: int = 1
+    report: Callable[[Solution], object] | None = None
+
+
+class Method(Protocol):
+    """An iterative solver. Checks cost tens of iterations, so they are few and far between."""
+
+    first_check: int
+    decay: float  # the residual falls about as fast as iterations**-decay
+
+    def advance(self, count: int) -> None:
+        """Run `count` more iterations."""
+
+    def assess(self) -> tuple[Floats, float]:
+        """The best image in hand, and its relative gap."""
+
+    def refine(self) -> None:
+        """Go on in double precision, and with any schedule of steps begun anew."""
+
+
+def relative_gap(value: float, lower_bound: float, rounding: float) -> float:
+    """(value − bound)/bound, where a difference within `rounding` counts as none."""
+    gap = abs(value - lower_bound) - rounding
+    return 0.0 if gap <= 0 else gap / lower_bound if lower_bound > 0 else math.inf
+
+
+def iterate(method: Method, control: Control) -> Solution:
+    """Run `method` until its residual is within ``control.tol``, or ``control.max_iter`` is spent.
+
+    Single precision is twice as fast and usually enough, so it is kept until progress stalls.
+    """
+    done, until = 0, method.first_check
+    history: list[tuple[int, float]] = []
+    while True:
+        check_abandoned()
+        until = min(until, control.max_iter)
+        method.advance(until - done)
+        done = until
+        image, residual = method.assess()
+        solution = Solution(image, done, residual, method)
+        if control.report is not None:
+            control.report(solution)
+        if residual <= control.tol or done == control.max_iter:
+            return solution
+        del image, solution  # a large image, which the next check replaces
+        earlier = min((gap for when, gap in history if 2 * when <= done), default=math.inf)
+        if residual < 1e-8 or (done >= 256 and residual >= 0.8 * earlier):
+            method.refine()
+        history.append((done, residual))
+        growth = (residual / control.tol) ** (1 / method.decay)
+        until = math.ceil(done * min(max(growth, 1.2), 2))

@@ -1,0 +1,319 @@
+"""Data terms: how well a signal z = A x explains the counts.
+
+Every term is separable. A pixel with no exposure (or no trials) has no say in any of them.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pybernstop._checks import Booleans, Floats, Integers
+from pybernstop.recovery.grid import as_field, dot
+
+LINEAR, GAUSSIAN, POISSON, BINOMIAL = range(4)  # as in src/data_terms.pxd
+TINY = 1e-300
+
+
+class KernelTerm(NamedTuple):
+    """A data term as the primal-dual kernels read it."""
+
+    kind: int
+    counts: Floats
+    exposure: Floats
+    offset: Floats
+    lower: float
+    upper: float
+
+
+def _log_ratio(observed: Floats, expected: Floats) -> float:
+    """Σ observed·log(observed/expected), with 0·log 0 = 0: huge where a count is impossible."""
+    return dot(observed, np.log(np.maximum(observed, TINY)) - np.log(np.maximum(expected, TINY)))
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood(ABC):
+    """Counts whose mean is ``gain·z + baseline``. `counts` and `exposure` share one shape."""
+
+    counts: Floats
+    exposure: Floats
+    background: float | Floats = 0.0
+
+    upper: ClassVar[float] = math.inf  # the largest possible signal
+
+    @property
+    def convex(self) -> bool:
+        return True
+
+    @property
+    @abstractmethod
+    def gain(self) -> Floats: ...
+
+    @property
+    @abstractmethod
+    def baseline(self) -> float | Floats: ...
+
+    @property
+    @abstractmethod
+    def perfect(self) -> float:
+        """The negative log-likelihood of means that equal the counts."""
+
+    @abstractmethod
+    def misfit(self, signal: Floats) -> float:
+        """The negative log-likelihood, less that of a perfect fit: half the deviance."""
+
+    @abstractmethod
+    def unit_variance(self, signal: Floats) -> Floats:
+        """The variance of the counts divided by the gain; positive inside the signal's range."""
+
+    @abstractmethod
+    def gradient(self, signal: Floats) -> Floats:
+        """The derivative of the negative log-likelihood."""
+
+    @abstractmethod
+    def tilted_minimiser(self, tilt: Floats) -> Floats:
+        """The z that minimises the (convex) term plus tilt·z; it may lie outside [0, upper]."""
+
+    @abstractmethod
+    def kernel_term(self, dtype: DTypeLike) -> KernelTerm:
+        """The (convex) term, for the kernels."""
+
+    def splits(self, folds: int, rng: np.random.Generator) -> Iterator[tuple[Self, Self]]:
+        """Independent (training, held-out) parts; each fold holds out another share of the data."""
+        raise NotImplementedError
+
+    @cached_property
+    def curved(self) -> Booleans:
+        """Where the term is strictly convex, so that its conjugate is smooth."""
+        return self.exposure > 0
+
+    def mean(self, signal: Floats) -> Floats:
+        return self.gain * signal + self.baseline
+
+    def possible(self, signal: Floats) -> bool:
+        """Whether these counts could come from `signal` at all."""
+        return bool(np.abs(self.gradient(signal)).max() < 1e20)
+
+    @cached_property
+    def typical(self) -> float:
+        """A level like the scene's that is strictly inside the range, whatever the counts."""
+        total = float(self.counts.sum())
+        surplus = max(float(np.sum(self.counts - self.baseline)), math.sqrt(total), 1.0)
+        return min(surplus / float(self.gain.sum()), 0.9 * self.upper)
+
+    def convexified(self, signal: Floats) -> Likelihood:
+        """A convex term with the same gradient and expected curvature at `signal`."""
+        return self
+
+    def pooled(self) -> float:
+        """The one level that explains the total of the counts."""
+        level = np.sum(self.counts - self.baseline) / max(np.sum(self.gain), TINY)
+        return float(np.clip(level, 0, self.upper))
+
+    def pointwise(self) -> Floats:
+        """Maximum likelihood, pixel by pixel; the pooled level where there are no data."""
+        level = np.full(self.counts.shape, self.pooled())
+        np.divide(self.counts - self.baseline, self.gain, out=level, where=self.gain > 0)
+        return np.clip(level, 0, self.upper, out=level)
+
+    def only(self, kept: ArrayLike) -> Self:
+        """The same data with every pixel that is not `kept` ignored."""
+        return replace(self, counts=self.counts * kept, exposure=self.exposure * kept)
+
+    def _term(
+        self, kind: int, exposure: Floats, offset: float | Floats, dtype: DTypeLike
+    ) -> KernelTerm:
+        size = self.counts.size
+        fields = (as_field(values, size, dtype) for values in (self.counts, exposure, offset))
+        return KernelTerm(kind, next(fields), next(fields), next(fields), 0, self.upper)
+
+
+@dataclass(frozen=True, eq=False)
+class Binomial(Likelihood):
+    """k detections in m = `exposure` trials, each with probability 1 − (1 − z)(1 − background)."""
+
+    upper = 1.0
+
+    @cached_property
+    def gain(self) -> Floats:
+        return self.exposure * (1 - self.background)
+
+    @cached_property
+    def baseline(self) -> float | Floats:
+        return self.exposure * self.background if np.any(self.background) else 0.0
+
+    @cached_property
+    def misses(self) -> Floats:
+        return self.exposure - self.counts
+
+    @cached_property
+    def perfect(self) -> float:
+        return -_log_ratio(self.counts, self.exposure) - _log_ratio(self.misses, self.exposure)
+
+    def misfit(self, signal: Floats) -> float:
+        hit = np.log(np.maximum(self.background + (1 - self.background) * signal, TINY))
+        miss = np.log1p(-np.minimum(signal, 1 - 2**-53)) + np.log1p(-self.background)
+        return -dot(self.counts, hit) - dot(self.misses, miss) - self.perfect
+
+    def unit_variance(self, signal: Floats) -> Floats:
+        return (self.background + (1 - self.background) * signal) * (1 - signal)
+
+    def gradient(self, signal: Floats) -> Floats:
+        hit = np.maximum(signal + self.background / (1 - self.background), 1e-30)
+        return self.misses / np.maximum(1 - signal, 1e-30) - self.counts / hit
+
+    def tilted_minimiser(self, tilt: Floats) -> Floats:
+        # The detection probability d solves s·d² − (s + m)·d + k = 0.
+        slope = tilt / (1 - self.background)
+        middle = slope + self.exposure
+        root = np.abs(middle) + np.sqrt(np.maximum(middle**2 - 4 * slope * self.counts, 0))
+        rising = middle > 0
+        detection = np.where(rising, 2 * self.counts, root) / np.where(
+            rising, root, np.maximum(-2 * slope, TINY)
+        )
+        return (detection - self.background) / (1 - self.background)
+
+    def kernel_term(self, dtype: DTypeLike) -> KernelTerm:
+        return self._term(BINOMIAL, self.misses, self.background / (1 - self.background), dtype)
+
+    def splits(self, folds: int, rng: np.random.Generator) -> Iterator[tuple[Self, Self]]:
+        pulses = np.array([self.counts, self.misses], np.int64)
+        for remaining in range(folds, 0, -1):  # each pulse goes to one fold, at random
+            held = rng.binomial(pulses, 1 / remaining)
+            pulses -= held
+            hits, trials = held[0].astype(float), held.sum(axis=0, dtype=float)
+            yield (
+                replace(self, counts=self.counts - hits, exposure=self.exposure - trials),
+                replace(self, counts=hits, exposure=trials),
+            )
+
+    def draw(self, signal: Floats, rng: np.random.Generator) -> Self:
+        probability = self.background + (1 - self.background) * signal
+        return replace(self, counts=1.0 * rng.binomial(self.exposure.astype(np.int64), probability))
+
+
+@dataclass(frozen=True, eq=False)
+class NegativeBinomial(Likelihood):
+    """Counts of mean μ = exposure·z + background and variance μ + μ²/r; Poisson if r is infinite.
+
+    The term is (r + y)·log(1 + μ/r) − y·log μ, which tends to Poisson's μ − y·log μ.
+    """
+
+    dispersion: float = math.inf
+
+    @property
+    def convex(self) -> bool:
+        return self.dispersion == math.inf
+
+    @property
+    def gain(self) -> Floats:
+        return self.exposure
+
+    @cached_property
+    def baseline(self) -> float | Floats:
+        return self.background * (self.exposure > 0) if np.any(self.background) else 0.0
+
+    @cached_property
+    def perfect(self) -> float:
+        return self._value(self.counts)
+
+    @cached_property
+    def curved(self) -> Booleans:
+        return self.counts > 0
+
+    def _value(self, mean: Floats) -> float:
+        attraction = dot(self.counts, np.log(np.maximum(mean, TINY)))
+        if self.dispersion == math.inf:
+            return float(mean.sum()) - attraction
+        return dot(self.dispersion + self.counts, np.log1p(mean / self.dispersion)) - attraction
+
+    def misfit(self, signal: Floats) -> float:
+        return self._value(self.mean(signal)) - self.perfect
+
+    def unit_variance(self, signal: Floats) -> Floats:
+        return (signal + self._offset) * (1 + self.mean(signal) / self.dispersion)
+
+    def gradient(self, signal: Floats) -> Floats:
+        mean = self.mean(signal)
+        poisson = 1 - self.counts / np.maximum(mean, 1e-30)
+        return self.exposure * poisson / (1 + mean / self.dispersion)
+
+    def convexified(self, signal: Floats) -> Likelihood:
+        if self.dispersion == math.inf:
+            return self
+        share = 1 / (1 + self.mean(signal) / self.dispersion)
+        return NegativeBinomial(share * self.counts, share * self.exposure, share * self.baseline)
+
+    @cached_property
+    def _offset(self) -> float | Floats:
+        return self.baseline / np.maximum(self.exposure, TINY) if np.any(self.background) else 0.0
+
+    def tilted_minimiser(self, tilt: Floats) -> Floats:
+        slope = self.exposure + tilt
+        level = np.full(slope.shape, math.inf)
+        return np.divide(self.counts, slope, out=level, where=slope > 1e-100) - self._offset
+
+    def kernel_term(self, dtype: DTypeLike) -> KernelTerm:
+        return self._term(POISSON, self.exposure, self._offset, dtype)
+
+    def splits(self, folds: int, rng: np.random.Generator) -> Iterator[tuple[Self, Self]]:
+        # A count is a sum of independent parts that share out both its mean and its r. Given the
+        # sum they are Dirichlet-multinomial; a plain binomial split would leave them correlated.
+        left, part = self.counts.astype(np.int64), self.dispersion / folds
+        for others in range(folds - 1, -1, -1):
+            share: float | Floats = 1 / (others + 1)
+            if others and not self.convex:
+                share = rng.beta(part, others * part, left.shape)
+            held = rng.binomial(left, share)
+            left -= held
+            yield self._part(self.counts - held, 1 - 1 / folds), self._part(1.0 * held, 1 / folds)
+
+    def _part(self, counts: Floats, share: float) -> Self:
+        return type(self)(
+            counts, share * self.exposure, share * self.background, share * self.dispersion
+        )
+
+    def draw(self, signal: Floats, rng: np.random.Generator) -> Self:
+        return replace(self, counts=1.0 * draw_counts(self.mean(signal), self.dispersion, rng))
+
+
+def draw_counts(mean: Floats, dispersion: float, rng: np.random.Generator) -> Integers:
+    """Poisson counts whose rates are gamma-distributed about `mean`, with shape `dispersion`."""
+    if dispersion < math.inf:
+        mean = mean * (rng.standard_gamma(dispersion, mean.shape) / dispersion)
+    return np.asarray(rng.poisson(mean))
+
+
+@dataclass(frozen=True, eq=False)
+class LeastSquares(Likelihood):
+    """Σ exposure/2·(z − counts/exposure)², whose TV minimiser is also that of "log-tv"."""
+
+    @property
+    def gain(self) -> Floats:
+        return self.exposure
+
+    baseline = 0.0
+    perfect = 0.0
+
+    def misfit(self, signal: Floats) -> float:
+        residual = self.gradient(signal)
+        return dot(residual, residual / np.maximum(self.exposure, TINY)) / 2
+
+    def unit_variance(self, signal: Floats) -> Floats:
+        return np.ones(signal.shape)
+
+    def gradient(self, signal: Floats) -> Floats:
+        return self.exposure * signal - self.counts
+
+    def tilted_minimiser(self, tilt: Floats) -> Floats:
+        return (self.counts - tilt) / np.maximum(self.exposure, 1e-100)
+
+    def kernel_term(self, dtype: DTypeLike) -> KernelTerm:
+        return self._term(GAUSSIAN, self.exposure, 0.0, dtype)

@@ -1,0 +1,88 @@
+"""A likelihood, an operator and a penalty together, and how near an image is to their minimum."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop.recovery.grid import dot
+from pybernstop.recovery.iteration import relative_gap
+from pybernstop.recovery.likelihoods import Likelihood
+from pybernstop.recovery.operators import Identity, Operator
+from pybernstop.recovery.penalties import Dual, Penalty
+from pybernstop.recovery.smoothing import back_project
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Minimise likelihood(operator(x)) + weight·penalty(x) over 0 ≤ x ≤ likelihood.upper."""
+
+    likelihood: Likelihood
+    operator: Operator
+    penalty: Penalty
+    weight: float
+
+    @cached_property
+    def first_guess(self) -> Floats:
+        return back_project(self.likelihood, self.operator).ravel()
+
+    def signal(self, image: Floats) -> Floats:
+        """A x, less the negative rounding errors of a transform."""
+        signal = self.operator.forward(image.reshape(self.operator.shape))
+        return np.clip(signal, 0, self.likelihood.upper)
+
+    def excess(self, image: Floats) -> float:
+        """The objective, less the likelihood of a perfect fit."""
+        return self.likelihood.misfit(self.signal(image)) + self.weight * self.penalty.value(image)
+
+    def assess(
+        self,
+        image: Floats,
+        dual: Dual,
+        masses: Floats,
+        movement: Floats,
+        tangent: tuple[Floats, Floats] | None = None,
+    ) -> tuple[Floats, float]:
+        """The better of flat `image` and its polished form, and that one's relative gap.
+
+        The gap is measured to the minimum of a lower bound on the objective, which `dual` and (with
+        an operator) the `tangent` (signal, gradient) of the likelihood give. Where that bound has
+        no curvature its minimum is of no use, so there it is taken over ``image ± movement``, the
+        distance that the pixel has lately come. The gap is then an estimate, not a certificate.
+        """
+        value = self.excess(image)
+        tilt = dual.subgradient(self.weight)
+        if tangent is None or isinstance(self.operator, Identity):
+            bound, floor = self._pointwise_bound(image, tilt, movement), 0.0
+        else:  # an operator may allow a perfect fit, of which no fraction can be reached
+            bound, floor = self._tangent_bound(image, tilt, movement, *tangent), 1.0
+        polished = dual.polished(image, masses)
+        if polished is not None and (polished_value := self.excess(polished)) <= value:
+            image, value = polished, polished_value
+        rounding = 1e-14 * (abs(self.likelihood.perfect) + float(self.likelihood.counts.sum()) + 1)
+        return image.reshape(self.operator.shape), relative_gap(
+            value + floor, bound + floor, rounding
+        )
+
+    def _pointwise_bound(self, image: Floats, tilt: Floats, movement: Floats) -> float:
+        shape = self.operator.shape
+        image, tilt, movement = image.reshape(shape), tilt.reshape(shape), movement.reshape(shape)
+        convex = self.likelihood.convexified(image)
+        best = convex.tilted_minimiser(tilt)
+        if not convex.curved.all():
+            best = np.where(convex.curved, best, np.clip(best, image - movement, image + movement))
+        best = np.clip(best, 0, min(convex.upper, 1e100))
+        bound = convex.misfit(best) + dot(tilt, best)
+        if convex is not self.likelihood:
+            bound += self.likelihood.misfit(image) - convex.misfit(image)
+        return bound
+
+    def _tangent_bound(
+        self, image: Floats, tilt: Floats, movement: Floats, signal: Floats, gradient: Floats
+    ) -> float:
+        slope = self.operator.adjoint(gradient).ravel() + tilt
+        best = np.clip(image - np.copysign(movement, slope), 0, self.likelihood.upper)
+        return self.likelihood.misfit(signal) - dot(gradient, signal) + dot(slope, best)

@@ -1,0 +1,44 @@
+"""Which solver a problem goes to."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pybernstop.recovery import fista
+from pybernstop.recovery.iteration import Control, Solution, iterate
+from pybernstop.recovery.likelihoods import LeastSquares
+from pybernstop.recovery.operators import Identity
+from pybernstop.recovery.penalties import L1, TotalVariation
+from pybernstop.recovery.primal_dual import DirectTV, PrimalDual
+from pybernstop.recovery.problem import Problem
+from pybernstop.recovery.spiral import Spiral
+
+SOLVERS = ("auto", "spiral")
+
+
+def solve(
+    problem: Problem, control: Control, start: Solution | None = None, solver: str = "auto"
+) -> Solution:
+    """Minimise `problem`, from the solution of a similar one if there is a `start`."""
+    likelihood, penalty = problem.likelihood, problem.penalty
+    direct = isinstance(problem.operator, Identity)
+    if not likelihood.counts.any():
+        return Solution(np.zeros(penalty.shape))
+    if problem.weight == 0:
+        if direct:
+            guess = problem.first_guess.reshape(penalty.shape)
+            return Solution(np.where(likelihood.gain > 0, likelihood.pointwise(), guess))
+        problem = replace(problem, penalty=L1(penalty.shape))
+    if solver == "spiral":
+        return iterate(Spiral(problem, control.workers, start), control)
+    if not (direct and isinstance(penalty, TotalVariation)):
+        return iterate(PrimalDual(problem, control.workers, start), control)
+    if isinstance(likelihood, LeastSquares) and likelihood.curved.all():
+        data = likelihood.pointwise()
+        solution = fista.denoise(
+            data, likelihood.gain, problem.weight, penalty.grid, control, start
+        )
+        return solution._replace(image=np.clip(solution.image, data.min(), data.max()))
+    return iterate(DirectTV(problem, control.workers, start), control)

@@ -1,0 +1,86 @@
+# Proximal steps of the data terms: z minimises phi(z) + (z - target)^2 / (2 step), pixel by pixel.
+#
+# Of the binomial term's two logarithms, one is handled exactly and the other is expanded about the
+# previous z. The fixed points are those of the exact step, for the price of one square root.
+
+from cython cimport floating
+from fields cimport Field, block_at, field
+from libc.math cimport sqrt, sqrtf
+from simd cimport vectorised
+
+cdef enum:
+    LINEAR = 0    # phi = counts z
+    GAUSSIAN = 1  # phi = exposure z^2 / 2 - counts z
+    POISSON = 2   # phi = exposure z - counts log(z + offset)
+    BINOMIAL = 3  # phi = -counts log(z + offset) - exposure log(1 - z); exposure: the misses
+
+cdef struct DataTerm:
+    int kind
+    Field counts, exposure, offset
+    double lower, upper
+
+
+cdef inline DataTerm data_term(object term, Py_ssize_t size, Py_ssize_t itemsize) except *:
+    return DataTerm(
+        term.kind, field(term.counts, size, itemsize), field(term.exposure, size, itemsize),
+        field(term.offset, size, itemsize), term.lower, term.upper)
+
+
+cdef inline floating clip(floating value, floating lower, floating upper) noexcept nogil:
+    return min(max(value, lower), upper)
+
+
+cdef inline floating positive_root(floating linear, floating constant) noexcept nogil:
+    """The w >= 0 with w^2 = linear w + constant, free of cancellation."""
+    cdef floating half = 0.5, four = 4, tiny = 1e-37, larger
+    if floating is float:
+        larger = half * (abs(linear) + sqrtf(linear * linear + four * constant))
+    else:
+        larger = half * (abs(linear) + sqrt(linear * linear + four * constant))
+    cdef floating smaller = constant / max(larger, tiny)
+    return larger if linear > 0 else smaller
+
+
+cdef inline floating binomial_step(
+    floating target, floating step, floating previous, floating hits, floating misses,
+    floating offset,
+) noexcept nogil:
+    # Work with the distance from the nearer pole, whose logarithm is the one kept exact.
+    cdef floating one = 1, above = previous + offset, below = one - previous
+    cdef floating low_target = target + offset, high_target = one - target
+    cdef floating inverse_far = one / max(above, below)
+    cdef floating push = step * (misses if above < below else hits) * inverse_far
+    cdef floating damping = one / (one + push * inverse_far)
+    cdef floating distance = positive_root(
+        ((low_target if above < below else high_target)
+         - push * (one - min(above, below) * inverse_far)) * damping,
+        step * (hits if above < below else misses) * damping)
+    return distance - offset if above < below else one - distance
+
+
+cdef inline vectorised proximal_block(
+    const DataTerm* term, Py_ssize_t start, Py_ssize_t n, floating* restrict z,
+    const floating* restrict previous, const floating* restrict steps, floating scale,
+) noexcept nogil:
+    """Replace the targets `z` by their proximal points, for steps of `scale * steps`."""
+    cdef const floating* restrict counts = block_at(term.counts, start, z)
+    cdef const floating* restrict exposure = block_at(term.exposure, start, z)
+    cdef const floating* restrict offset = block_at(term.offset, start, z)
+    cdef floating lower = term.lower, upper = term.upper, one = 1, step
+    cdef Py_ssize_t i
+    if term.kind == LINEAR:
+        for i in range(n):
+            z[i] = clip(z[i] - scale * steps[i] * counts[i], lower, upper)
+    elif term.kind == GAUSSIAN:
+        for i in range(n):
+            step = scale * steps[i]
+            z[i] = clip((z[i] + step * counts[i]) / (one + step * exposure[i]), lower, upper)
+    elif term.kind == POISSON:
+        for i in range(n):
+            step = scale * steps[i]
+            z[i] = clip(positive_root(z[i] + offset[i] - step * exposure[i], step * counts[i])
+                        - offset[i], lower, upper)
+    else:
+        for i in range(n):
+            z[i] = clip(binomial_step(z[i], scale * steps[i], clip(previous[i], lower, upper),
+                                      counts[i], exposure[i], offset[i]), lower, upper)

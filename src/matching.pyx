@@ -1,0 +1,118 @@
+"""Block matching: for each reference patch, the most similar patches near it.
+
+A patch is a list of offsets into a flat array and a search window is a list of runs of RUN
+consecutive positions, so the same loops serve lines, images and volumes.
+"""
+
+import numpy as np
+
+from libc.stdint cimport int32_t
+from libc.string cimport memcpy
+from simd cimport vectorised
+
+cdef enum:
+    RUN = 32
+    MOST_CANDIDATES = 2048
+    NO_MATCH = 0x7F000000  # the bits of a float too large for any real distance
+
+WINDOW_RUN = RUN
+
+
+cdef vectorised measure(
+    float* restrict distances, const float* restrict guide, const float* restrict barred,
+    const Py_ssize_t* offsets, Py_ssize_t size, const Py_ssize_t* runs, Py_ssize_t run_count,
+) noexcept nogil:
+    """Squared distances from the patch at `guide` to each one in the window, two runs at a time."""
+    cdef float first[RUN]
+    cdef float second[RUN]
+    cdef float own, a, b
+    cdef const float* upper
+    cdef const float* lower
+    cdef Py_ssize_t run, pixel
+    cdef int i
+    for run in range(0, run_count, 2):
+        for i in range(RUN):
+            first[i], second[i] = barred[runs[run] + i], barred[runs[run + 1] + i]
+        for pixel in range(size):
+            own = guide[offsets[pixel]]
+            upper, lower = guide + offsets[pixel] + runs[run], guide + offsets[pixel] + runs[run + 1]
+            for i in range(RUN):
+                a, b = upper[i] - own, lower[i] - own
+                first[i] += a * a
+                second[i] += b * b
+        for i in range(RUN):
+            distances[run * RUN + i], distances[(run + 1) * RUN + i] = first[i], second[i]
+
+
+cdef inline int count_below(const int32_t* keys, int size, int32_t limit) noexcept nogil:
+    cdef int i, count = 0
+    for i in range(size):
+        count += keys[i] < limit
+    return count
+
+
+cdef vectorised rank(
+    int32_t* restrict nearest, int wanted, const float* restrict distances,
+    const int32_t* restrict order, int size,
+) noexcept nogil:
+    """The `order` of the `wanted` smallest distances, smallest first; -1 once there are no more.
+
+    Non-negative floats sort as their bits do. With `order` in the last bits no two keys tie, so
+    counting, which vectorises, can do the work of comparing and swapping, which does not.
+    """
+    cdef int32_t keys[MOST_CANDIDATES]
+    cdef int32_t low = 0, high = NO_MATCH, middle
+    cdef int i, kept = 0, count, place
+    memcpy(keys, distances, size * sizeof(float))
+    for i in range(size):
+        keys[i] = keys[i] & -MOST_CANDIDATES | order[i]
+    count = count_below(keys, size, high)
+    while count > wanted + 32:
+        middle = low + (high - low) // 2
+        place = count_below(keys, size, middle)
+        if place >= wanted:
+            high, count = middle, place
+        else:
+            low = middle
+    for i in range(size):
+        middle = keys[i]
+        keys[kept] = middle
+        kept += middle < high
+    for i in range(kept, (kept + 15) // 16 * 16):
+        keys[i] = NO_MATCH
+    for i in range(wanted):
+        nearest[i] = -1
+    for i in range(kept):
+        place = count_below(keys, (kept + 15) // 16 * 16, keys[i])
+        if place < wanted:
+            nearest[place] = keys[i] & (MOST_CANDIDATES - 1)
+
+
+def match(const float[::1] guide, const float[::1] barred, const Py_ssize_t[::1] references,
+          const Py_ssize_t[::1] offsets, const Py_ssize_t[::1] runs, const int32_t[::1] order,
+          int wanted):
+    """The positions of the `wanted` patches nearest each reference, or -1 where there are fewer.
+
+    `barred` is 0 where a patch may start and infinite elsewhere. Ties go to the candidate that
+    comes first in `order`, a permutation of the window; that must be the reference itself.
+    """
+    cdef Py_ssize_t size = runs.shape[0] * RUN, row, origin
+    if size > MOST_CANDIDATES or runs.shape[0] % 2 or order.shape[0] != size or wanted < 1:
+        raise ValueError("expected an even number of runs, and a place in order for each candidate")
+    first, last = np.min(references) + np.min(runs), np.max(references) + np.max(runs) + RUN
+    if min(first, np.min(offsets)) < 0 or last + np.max(offsets) > min(len(guide), len(barred)):
+        raise ValueError("a search window leaves the array")
+    cdef const Py_ssize_t[::1] shifts = np.add.outer(runs, np.arange(RUN)).ravel()[np.argsort(order)]
+    cdef Py_ssize_t[:, ::1] groups = np.empty((references.shape[0], wanted), np.intp)
+    cdef int32_t[::1] nearest = np.empty(wanted, np.int32)
+    cdef float distances[MOST_CANDIDATES]
+    cdef int i
+    with nogil:
+        for row in range(references.shape[0]):
+            origin = references[row]
+            measure(distances, &guide[origin], &barred[origin], &offsets[0], offsets.shape[0],
+                    &runs[0], runs.shape[0])
+            rank(&nearest[0], wanted, distances, &order[0], <int>size)
+            for i in range(wanted):
+                groups[row, i] = -1 if nearest[i] < 0 else origin + shifts[nearest[i]]
+    return groups.base
