@@ -10,14 +10,14 @@ from libc.stdlib cimport calloc, free
 from interrupt cimport heed_interrupt
 from node_list cimport NodeList, append, as_bytes, next_difference
 from signal_mean cimport Climb, climb, foot
-from simd cimport double_in, double_out, vectorised
+from simd cimport vectorised
 
 cdef enum:
     SPARE_ROWS = 64  # a column of posterior means loses its top row at each step back
 
 
 cdef vectorised step_conjugate(
-    double_out advantage, int size, double alpha, double inverse_total, double gain_scale,
+    double* restrict advantage, int size, double alpha, double inverse_total, double gain_scale,
     double price, double detection_price,
 ) noexcept nogil:
     """One column back, where the gain is `gain_scale` * chance * (1 - chance)."""
@@ -31,8 +31,8 @@ cdef vectorised step_conjugate(
 
 
 cdef vectorised step_posterior(
-    double_out mean, double_out target, double_out chance, double_out gain, int size,
-    double background,
+    double* restrict mean, double* restrict target, double* restrict chance, double* restrict gain,
+    int size, double background,
 ) noexcept nogil:
     """Posterior means are martingales, so a column follows from the next one."""
     cdef int k
@@ -46,7 +46,9 @@ cdef vectorised step_posterior(
         gain[k] = chance[k] * (1 - chance[k]) * jump * jump
 
 
-cdef vectorised average(double_out values, double_in chance, int size) noexcept nogil:
+cdef vectorised average(
+    double* restrict values, const double* restrict chance, int size
+) noexcept nogil:
     """Replace the values of the next column by their expectation in this one."""
     cdef int k
     for k in range(size):
@@ -54,8 +56,8 @@ cdef vectorised average(double_out values, double_in chance, int size) noexcept 
 
 
 cdef vectorised add_net_gain(
-    double_out advantage, double_in gain, double_in chance, int size, double price,
-    double detection_price,
+    double* restrict advantage, const double* restrict gain, const double* restrict chance,
+    int size, double price, double detection_price,
 ) noexcept nogil:
     cdef int k
     for k in range(size):
@@ -63,7 +65,7 @@ cdef vectorised add_net_gain(
 
 
 cdef vectorised decide(
-    double_out advantage, double_out verdict, int size, double carried
+    double* restrict advantage, double* restrict verdict, int size, double carried
 ) noexcept nogil:
     cdef int k
     for k in range(size):

@@ -10,13 +10,13 @@ from libc.stdlib cimport calloc, free
 
 from interrupt cimport heed_interrupt
 from node_list cimport NodeList, append, as_bytes, next_difference
-from simd cimport double_in, double_out, vectorised
+from simd cimport vectorised
 
 cdef double NEGLIGIBLE = 1e-200  # a node's probability is at most its fraction
 
 
 cdef vectorised advance(
-    double_out new, double_in old, int low, int size, int trials
+    double* restrict new, const double* restrict old, int low, int size, int trials
 ) noexcept nogil:
     """Of the paths to (k, m), the share k / m ends in a detection. Pointers are to row `low`."""
     cdef int i
@@ -25,7 +25,9 @@ cdef vectorised advance(
         new[i] = old[i] + (row + i) * inverse * (old[i - 1] - old[i])
 
 
-cdef vectorised multiply(double_out out, double_in left, double_in right, int size) noexcept nogil:
+cdef vectorised multiply(
+    double* restrict out, const double* restrict left, const double* restrict right, int size
+) noexcept nogil:
     cdef int i
     for i in range(size):
         out[i] = left[i] * right[i]
