@@ -4,10 +4,14 @@ from cpython.exc cimport PyErr_CheckSignals
 
 
 cdef inline int heed_interrupt(double* unchecked, double work) except -1 nogil:
-    """Count `work`, in units of about a nanosecond, and run signal handlers every so often."""
+    """Count `work`, in units of about a nanosecond, and now and then run signal handlers.
+
+    Returns whether it did. Handlers run only in the main thread.
+    """
     unchecked[0] += work
-    if unchecked[0] > 2e7:
-        unchecked[0] = 0
-        with gil:
-            PyErr_CheckSignals()
-    return 0
+    if unchecked[0] <= 2e7:
+        return 0
+    unchecked[0] = 0
+    with gil:
+        PyErr_CheckSignals()
+    return 1

@@ -35,6 +35,7 @@ cdef struct Stream:  # NumPy's SFC64 generator, once in each vector lane
     uint64_t counter
     double draws[BATCH]
     double unchecked
+    void* poll  # a Python function that raises if the caller has given up
 
 
 cdef struct Walk:
@@ -87,7 +88,7 @@ cdef vectorised refill(Stream* stream) noexcept nogil:
         stream.draws[i] = minus_log(stream.draws[i])
 
 
-cdef Stream seeded(const uint64_t[::1] seed):
+cdef Stream seeded(const uint64_t[::1] seed, object poll):
     cdef Stream stream
     cdef int lane
     if seed.shape[0] != SEED_WORDS:
@@ -98,13 +99,22 @@ cdef Stream seeded(const uint64_t[::1] seed):
         stream.c[lane] = seed[3 * lane + 2]
     stream.counter = 0
     stream.unchecked = 0
+    stream.poll = <void*>poll
     return stream
+
+
+cdef int heed_caller(Stream* stream, double work) except -1 nogil:
+    """A worker thread hears of Ctrl-C only by asking."""
+    if heed_interrupt(&stream.unchecked, work):
+        with gil:
+            (<object>stream.poll)()
+    return 0
 
 
 cdef inline double exponential(Walk* walk) except -1 nogil:
     if walk.used == BATCH:
         refill(walk.stream)
-        heed_interrupt(&walk.stream.unchecked, 5 * BATCH)
+        heed_caller(walk.stream, 5 * BATCH)
         walk.used = 0
     walk.used += 1
     return walk.stream.draws[walk.used - 1]
@@ -128,7 +138,7 @@ cdef inline int64_t next_stop(Walk* walk, int64_t counts, int64_t trials) except
 
 def exponentials(const uint64_t[::1] seed, Py_ssize_t batches):
     """The first draws that a seed gives, for checking the generator."""
-    cdef Stream stream = seeded(seed)
+    cdef Stream stream = seeded(seed, None)
     draws = []
     for _ in range(batches):
         refill(&stream)
@@ -138,13 +148,13 @@ def exponentials(const uint64_t[::1] seed, Py_ssize_t batches):
 
 def simulate(
     const Stretch[::1] stretches, const int64_t[::1] row_starts, int64_t check_every,
-    int64_t latency, const uint64_t[::1] seed, const double[::1] chances,
+    int64_t latency, const uint64_t[::1] seed, object poll, const double[::1] chances,
     int64_t[::1] counts, int64_t[::1] trials,
 ):
     """Jump from detection to detection."""
     if not chances.shape[0] == counts.shape[0] == trials.shape[0]:
         raise ValueError("the arrays differ in length")
-    cdef Stream stream = seeded(seed)
+    cdef Stream stream = seeded(seed, poll)
     cdef Walk walk = Walk(
         &stretches[0], &row_starts[0], row_starts.shape[0] - 1, check_every, &stream, BATCH
     )
@@ -171,14 +181,14 @@ def simulate(
 
 def replay(
     const Stretch[::1] stretches, const int64_t[::1] row_starts, int64_t check_every,
-    int64_t latency, const uint64_t[::1] seed, const uint8_t[:, ::1] frames,
+    int64_t latency, const uint64_t[::1] seed, object poll, const uint8_t[:, ::1] frames,
     Py_ssize_t first_pixel, int64_t[::1] counts, int64_t[::1] trials,
 ):
     """Follow the `frames` from `first_pixel` on. `trials` may come out beyond the last frame."""
     cdef Py_ssize_t m, pixel, size = counts.shape[0]
     if trials.shape[0] != size or not 0 <= first_pixel <= frames.shape[1] - size:
         raise ValueError("the pixels do not fit the frames")
-    cdef Stream stream = seeded(seed)
+    cdef Stream stream = seeded(seed, poll)
     cdef Walk walk = Walk(
         &stretches[0], &row_starts[0], row_starts.shape[0] - 1, check_every, &stream, BATCH
     )
@@ -194,4 +204,4 @@ def replay(
                     counts[pixel] += 1
                     if m <= trials[pixel] - latency:
                         trials[pixel] = next_stop(&walk, counts[pixel], m) + latency
-            heed_interrupt(&stream.unchecked, size)
+            heed_caller(&stream, size)

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +14,7 @@ def simulate(
     check_every: int,
     latency: int,
     seed: Integers,
+    poll: Callable[[], None],
     chances: Floats,
     counts: Integers,
     trials: Integers,
@@ -22,6 +25,7 @@ def replay(
     check_every: int,
     latency: int,
     seed: Integers,
+    poll: Callable[[], None],
     frames: NDArray[np.uint8],
     first_pixel: int,
     counts: Integers,

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pybernstop._checks import Integers, Seed, as_probabilities, as_real, mask_of, require
+from pybernstop._checks import Booleans, Integers, Seed, as_probabilities, as_real, mask_of, require
 from pybernstop._kernels import sampler
-from pybernstop._threads import count_workers, thread_map
+from pybernstop._threads import check_abandoned, count_workers, thread_map
 from pybernstop.stopping.posterior import as_background, detection_chance
 from pybernstop.stopping.rule import Rule
 from pybernstop.stopping.table import Table
 
 _BLOCK = 2**15  # pixels that share a random stream
-_BLOCK_DETECTIONS = 2**25  # at most, roughly, so that Ctrl-C never waits long for a block
+_REPLAY_BLOCK = 2**12  # fewer, so that their counts and trials stay in the cache for every frame
+
+# What both kernels take first: stretches, row starts, check_every, latency, seed and poll.
+_Walk: TypeAlias = tuple[NDArray[np.void], Integers, int, int, Integers, Callable[[], None]]
 
 
 class OutOfPulsesWarning(UserWarning):
@@ -70,13 +73,10 @@ def simulate(
     chances = (detection_chance(signal, noise) if np.any(background) else signal).reshape(-1)
     counts, trials = np.empty(chances.size, np.int64), np.empty(chances.size, np.int64)
 
-    def run(walk: tuple[Any, ...], pixels: slice) -> None:
-        sampler.simulate(*walk, chances[pixels], counts[pixels], trials[pixels])  # type: ignore[call-arg]
+    def run(walk: _Walk, pixels: slice) -> None:
+        sampler.simulate(*walk, chances[pixels], counts[pixels], trials[pixels])
 
-    block = _BLOCK
-    if rule.max_trials * block > _BLOCK_DETECTIONS:
-        block = int(np.clip(_BLOCK_DETECTIONS / (rule.max_trials * chances.max() + 1), 1, block))
-    _run_blocks(run, rule.table, chances.size, block, rng, workers)
+    _run_blocks(run, rule.table, chances.size, _BLOCK, rng, workers)
     return _unmasked(counts, trials, signal.shape, mask_of(scene))
 
 
@@ -126,13 +126,12 @@ def replay(
     detections = np.ascontiguousarray(needed, dtype=np.uint8).reshape(-1, size)
     counts, trials = np.empty(size, np.int64), np.empty(size, np.int64)
 
-    def run(walk: tuple[Any, ...], pixels: slice) -> None:
-        sampler.replay(*walk, detections, pixels.start, counts[pixels], trials[pixels])  # type: ignore[call-arg]
+    def run(walk: _Walk, pixels: slice) -> None:
+        sampler.replay(*walk, detections, pixels.start, counts[pixels], trials[pixels])
 
-    _run_blocks(run, rule.table, size, _BLOCK // 8, rng, workers)
-    result = _unmasked(
-        counts, trials, shape, np.asarray(np.atleast_1d(mask_of(frames)).any(axis=0))
-    )
+    _run_blocks(run, rule.table, size, _REPLAY_BLOCK, rng, workers)
+    masked = np.asarray(np.atleast_1d(mask_of(frames)).any(axis=0))
+    counts, trials = _unmasked(counts, trials, shape, masked)
     if short := int(np.count_nonzero(trials > pulses)):
         warning = OutOfPulsesWarning(
             f"{short:,} of {size:,} pixels ran out of recorded pulses; a rule designed with "
@@ -141,7 +140,7 @@ def replay(
         warning.pixels = short
         warnings.warn(warning, stacklevel=2)
         np.minimum(trials, pulses, out=trials)
-    return result
+    return counts, trials
 
 
 def _check_rule(rule: object) -> None:
@@ -150,7 +149,7 @@ def _check_rule(rule: object) -> None:
 
 
 def _run_blocks(
-    run: Callable[[tuple[Any, ...], slice], None],
+    run: Callable[[_Walk, slice], None],
     table: Table,
     size: int,
     block: int,
@@ -165,7 +164,7 @@ def _run_blocks(
     def run_block(start: int) -> None:
         sequence = np.random.SeedSequence(entropy, spawn_key=(start,))
         seed = sequence.generate_state(sampler.SEED_WORDS, np.uint64)
-        run((*rule, seed), slice(start, start + block))
+        run((*rule, seed, check_abandoned), slice(start, start + block))
 
     thread_map(run_block, range(0, size, block), threads)
 
@@ -184,8 +183,8 @@ def _stretches(table: Table) -> tuple[NDArray[np.void], Integers]:
 
 
 def _unmasked(
-    counts: Integers, trials: Integers, shape: tuple[int, ...], masked: NDArray[np.bool_]
-) -> tuple[Integers, Integers]:
+    counts: NDArray[np.int64], trials: NDArray[np.int64], shape: tuple[int, ...], masked: Booleans
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Views of the given shape, with 0 of 0 trials where `masked`."""
     counts, trials = counts.reshape(shape), trials.reshape(shape)
     if masked.any():

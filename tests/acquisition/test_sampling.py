@@ -1,10 +1,13 @@
 import dataclasses
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from stopping.interrupts import ctrl_c
 from stopping.trellis_oracles import backgrounds, rules
 
 import pybernstop as bs
@@ -61,6 +64,31 @@ def test_a_seed_fixes_the_result_for_any_workers():
         np.testing.assert_array_equal(acquire(rule, source, rng=3, workers=3), first)
         assert not np.array_equal(acquire(rule, source, rng=4), first)
         assert not np.array_equal(acquire(rule, source), acquire(rule, source))
+
+
+def design_and_simulate(workers):
+    return bs.simulate(bs.design(PRIOR, 30), np.full(70_000, 0.02), rng=0, workers=workers)
+
+
+def test_calls_from_several_threads_agree():
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(design_and_simulate, [1, 2, 3])
+    np.testing.assert_array_equal(others, [first, first])
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")  # by NumPy's BLAS
+def test_a_forked_child_agrees_with_its_parent():
+    expected = design_and_simulate(2)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        found = pool.apply_async(design_and_simulate, [2]).get(timeout=120)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_pixel_that_would_take_an_hour_can_be_interrupted(workers):
+    with pytest.raises(KeyboardInterrupt), ctrl_c():
+        bs.simulate(bs.Rule.fixed(2**39), np.ones(70_000), workers=workers)
 
 
 def test_each_lane_of_the_generator_is_numpys_sfc64():
@@ -125,6 +153,16 @@ def test_replay_says_how_many_pixels_ran_out():
         counts, trials = bs.replay(rule, frames)
     assert caught[0].message.pixels == 2
     assert (counts.tolist(), trials.tolist()) == ([0, 1, 1, 1], [3, 3, 2, 3])
+
+
+def test_measured_pulses_spend_the_budget_of_a_fitted_prior(measured_data):
+    with np.load(measured_data / "pulses" / "plant.npz") as record:
+        frames = np.unpackbits(record["bits"], axis=0)[::2]
+    prior = bs.fit_prior(frames.sum(axis=0), len(frames))
+    counts, trials = bs.replay(bs.design(prior, 24, max_trials=len(frames)), frames, rng=0)
+    assert trials.mean() == pytest.approx(24, rel=0.02)
+    used = np.arange(len(frames))[:, None, None] < trials
+    np.testing.assert_array_equal(counts, (frames & used).sum(axis=0))
 
 
 def test_masked_pixels_get_no_trials():
