@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pybernstop._checks import Floats, Integers, as_counts_and_trials, as_number
 from pybernstop.stopping.beta import MAX_SHAPE, MIN_SHAPE, Beta, check_prior
-from pybernstop.stopping.posterior import Posterior, as_background, distinct
+from pybernstop.stopping.posterior import Posterior, as_background
 from pybernstop.stopping.quantiles import posterior_quantile
 
 
@@ -56,8 +57,8 @@ def estimate(
     array([0.283, 0.655])
     """
     check_prior(prior)
-    *nodes, places = _distinct_nodes(counts, trials, background)
-    posterior = Posterior(prior, *nodes)  # type: ignore[arg-type]
+    k, m, b, places = _distinct_nodes(counts, trials, background)
+    posterior = Posterior(prior, k, m, b)
     return Estimate(posterior.mean[places], posterior.variance[places], posterior, places)
 
 
@@ -100,15 +101,36 @@ def fit_prior(counts: ArrayLike, trials: ArrayLike, *, background: ArrayLike = 0
 
     hits, misses = max(pixels @ (k - m * b), 0) + 0.5, pixels @ (m - k) + 0.5
     simplex = np.array([[0, 0], [0.3, 0], [0, 1]]) + np.array([math.log(hits / misses), 0])
-    options = {"initial_simplex": simplex, "xatol": 1e-6, "fatol": math.inf}
-    return prior_at(minimize(misfit, simplex[0], method="Nelder-Mead", options=options).x)  # type: ignore[call-overload]
+    best = minimize(
+        misfit,
+        simplex[0],
+        method="Nelder-Mead",
+        options={"initial_simplex": simplex, "xatol": 1e-6, "fatol": math.inf},
+    )
+    return prior_at(best.x)
 
 
 def _distinct_nodes(
     counts: ArrayLike, trials: ArrayLike, background: ArrayLike
 ) -> tuple[Integers, Integers, Floats, Integers]:
-    """The distinct counts, trials and backgrounds, and the place of each pixel among them."""
+    """The distinct counts, trials and backgrounds, and the place of each pixel among them.
+
+    They are sorted by background, trials and counts, the order in which `Posterior` is fastest.
+    """
     k, m = as_counts_and_trials(counts, trials)
     b = as_background(background, k.shape)
-    firsts, places = distinct(k.ravel(), m.ravel(), b.ravel())
-    return k.flat[firsts], m.flat[firsts], b.flat[firsts], places.reshape(k.shape)
+    places, size = _ranks(k.ravel())
+    for column in (m, b) if np.ndim(background) else (m,):
+        places, size = _ranks(_ranks(column.ravel())[0] * size + places)
+    examples = np.empty(size, np.int64)
+    examples[places] = np.arange(places.size)
+    return k.flat[examples], m.flat[examples], b.flat[examples], places.reshape(k.shape)
+
+
+def _ranks(values: NDArray[Any]) -> tuple[Integers, int]:
+    """The place of each non-negative value among the sorted distinct ones, and their number."""
+    if values.dtype.kind == "f" or values.max() > 4 * values.size:
+        levels, places = np.unique(values, return_inverse=True)
+        return places.astype(np.int64, copy=False), levels.size
+    below = np.cumsum(np.bincount(values) > 0) - 1  # small whole numbers need no sorting
+    return below[values], int(below[-1]) + 1

@@ -50,7 +50,7 @@ class OverPrior:
         best = self._posterior(nodes).mean_log
         explained = (best - (digamma(alpha) - digamma(total))) ** 2
         variance = float(polygamma(1, alpha) - polygamma(1, total))
-        return variance + self.mean(nodes, (log_estimates - best) ** 2 - explained)
+        return max(variance + self.mean(nodes, (log_estimates - best) ** 2 - explained), 0.0)
 
     def _posterior(self, nodes: StoppingNodes) -> Posterior:
         return Posterior(self.prior, nodes.counts, nodes.trials, self.background)

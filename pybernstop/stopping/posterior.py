@@ -37,16 +37,6 @@ def as_background(background: ArrayLike, shape: tuple[int, ...]) -> Floats:
     return broadcast("background", values, shape)
 
 
-def distinct(*columns: Floats | Integers) -> tuple[Integers, Integers]:
-    """Indices of the distinct rows, sorted by the last column first, and each row's place there."""
-    order = np.lexsort(columns)
-    changed = np.any([np.diff(column[order]) != 0 for column in columns], axis=0)
-    is_first = np.concatenate([[True], changed])
-    places = np.empty_like(order)
-    places[order] = np.cumsum(is_first) - 1
-    return order[is_first], places
-
-
 @dataclass(frozen=True, eq=False)
 class Posterior:
     """The posterior at nodes of the trellis, given as flat arrays.

@@ -14,6 +14,7 @@ from pybernstop.stopping.table import Table
 
 MET = 1e-13  # a relative difference from the budget that is only rounding
 _GAP = 1e-11  # relative excess risk that mixing two rules of different prices may cause
+_MAX_REACH = 1e100  # beyond it, any gain that is not lost to rounding is worth its price
 
 
 class _Attempt(NamedTuple):
@@ -30,6 +31,11 @@ def meet_budget(
     sides: dict[bool, _Attempt] = {}  # the nearest attempts, by whether they overspend
     boldness, last_jump = 1.05, math.inf
     while True:
+        if reach > _MAX_REACH:
+            raise ValueError(
+                f"budget {budget:g} cannot be spent: {problem.prior} is so sharp that what a trial "
+                f"adds to it is lost to rounding"
+            )
         table = problem.solve(reach**-2)
         known = [side.spent for side in sides.values() if side.table == table]
         latest = _Attempt(reach, table, known[0] if known else spend(table))

@@ -1,10 +1,10 @@
-import signal
 import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from stopping.interrupts import ctrl_c
 from stopping.trellis_oracles import (
     backgrounds,
     lagrangian_optimum,
@@ -212,6 +212,7 @@ def test_lidar_scale(method):
     assert np.pi / 4 < rule.mse() / bs.Rule.fixed(50_000).mse(prior) < 0.83
     dead, typical, hot = rule.expected_trials([0, 2e-4, 1])
     assert 0 < dead < typical < hot <= rule.max_trials
+    assert bs.simulate(rule, [0, 1], rng=0)[1].tolist() == pytest.approx([dead, hot], abs=1)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -289,19 +290,17 @@ def test_refusals_give_the_reason(budget, options, reason):
         bs.design(PRIOR, budget, **options)
 
 
+def test_a_prior_that_no_trial_can_move_is_refused():
+    with pytest.raises(ValueError, match="lost to rounding"):
+        bs.design(bs.Beta(1e12, 1e-9), 3, loss="log", max_trials=7)
+
+
 def test_the_prior_must_be_a_beta():
     with pytest.raises(TypeError, match="must be a Beta"):
         bs.design((2, 152), 10)
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 def test_a_sweep_can_be_interrupted():
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
-    try:
-        with pytest.raises(KeyboardInterrupt) as caught:
-            bs.Rule.from_threshold(bs.Beta(1, 1), 1e-11)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
+    with pytest.raises(KeyboardInterrupt) as caught, ctrl_c():
+        bs.Rule.from_threshold(bs.Beta(1, 1), 1e-11)
     assert "heed_interrupt" in caught.traceback[-1].name

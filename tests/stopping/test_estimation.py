@@ -61,6 +61,15 @@ def test_each_pixel_may_have_its_own_background():
         assert together.interval()[0][i] == pytest.approx(alone.interval()[0])
 
 
+@pytest.mark.parametrize("most", [6, 2**50], ids=["small", "large"])
+def test_pixels_that_share_their_work_keep_their_own_answers(most):
+    rng = np.random.default_rng(0)
+    trials = rng.choice(rng.integers(0, most, 9), (40, 30)).T
+    counts = trials // rng.integers(1, 5, trials.shape)
+    mean = bs.estimate(counts, trials, PRIOR).mean
+    np.testing.assert_allclose(mean, (2 + counts) / (154 + trials), rtol=1e-15)
+
+
 @pytest.mark.parametrize("dtype", ["u2", ">u2", "i8", "f4"])
 def test_no_dtype_overflows(dtype):
     result = bs.estimate(np.array([40], dtype), np.array([43_636], dtype), PRIOR)

@@ -20,8 +20,9 @@ DRIVER = """
 #include <stdio.h>
 #include "rule.h"
 int main(void) {
+    FILE *record = fopen("pulses", "rb");
     uint32_t pulse[BS_RULE_MAX_TRIALS + 1][2];
-    while (fread(pulse, sizeof pulse, 1, stdin)) {
+    while (fread(pulse, sizeof pulse, 1, record)) {
         bs_rule_pixel pixel;
         int more = bs_rule_start(&pixel, pulse[0][1]);
         for (unsigned m = 1; m <= BS_RULE_MAX_TRIALS + 1; m++) {
@@ -53,8 +54,8 @@ def test_the_header_agrees_on_every_pulse(tmp_path, name):
     detected = rng.random(shape) < rng.random((10_000, 1)) ** 2
     detected[:, 0] = False
     draws = rng.integers(2**31, size=shape)
-    pulses = np.stack([detected, draws], axis=-1).astype(np.uint32).tobytes()
-    output = subprocess.run(tmp_path / "main", input=pulses, capture_output=True, check=True).stdout
+    np.stack([detected, draws], axis=-1).astype(np.uint32).tofile(tmp_path / "pulses")
+    output = subprocess.check_output([tmp_path / "main"], cwd=tmp_path)
 
     m = np.arange(shape[1])
     stops = draws / 2**31 >= rule.continue_probability(detected.cumsum(axis=1), m)
