@@ -2,6 +2,9 @@
 
 from pybernstop._version import __version__
 from pybernstop.acquisition.sampling import OutOfPulsesWarning, replay, simulate
+from pybernstop.files.measurement import Calibration, Measurement
+from pybernstop.files.reading import read, read_pulses
+from pybernstop.files.writing import write
 from pybernstop.phantom import shepp_logan
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.designing import design
@@ -11,7 +14,9 @@ from pybernstop.stopping.rule import Rule
 
 __all__ = [
     "Beta",
+    "Calibration",
     "Estimate",
+    "Measurement",
     "OutOfPulsesWarning",
     "Rule",
     "__version__",
@@ -19,7 +24,10 @@ __all__ = [
     "estimate",
     "fit_prior",
     "oracle_allocation",
+    "read",
+    "read_pulses",
     "replay",
     "shepp_logan",
     "simulate",
+    "write",
 ]

@@ -1,0 +1,71 @@
+"""NumPy's .npy and .npz files, without pickles."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from pybernstop.files.measurement import Calibration, Entries, Entry, Measurement
+
+_CALIBRATION = "calibration.json"
+_MAX_CALIBRATION_BYTES = 2**16
+
+
+@contextmanager
+def open_npy(path: Path) -> Iterator[Entries]:
+    """The file's one array, if it holds numbers."""
+    yield _entries({"array": lambda: path.open("rb")}, Calibration())
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[Entries]:
+    """The archive's arrays of numbers."""
+    from zipfile import ZipFile
+
+    with ZipFile(path) as archive:
+        names, calibration = archive.namelist(), Calibration()
+        if _CALIBRATION in names:
+            with archive.open(_CALIBRATION) as stream:
+                calibration = Calibration(**json.loads(stream.read(_MAX_CALIBRATION_BYTES)))
+        members = {n[:-4]: partial(archive.open, n) for n in names if n.endswith(".npy")}
+        yield _entries(members, calibration)
+
+
+def write_npz(
+    stream: IO[bytes], arrays: Mapping[str, NDArray[Any]], calibration: Calibration
+) -> None:
+    """An archive that ``numpy.load`` reads, with the calibration as text beside the arrays."""
+    from zipfile import ZipFile
+
+    np.savez_compressed(stream, **arrays)  # type: ignore[arg-type]
+    if calibration != Calibration():
+        with ZipFile(stream, "a") as archive:
+            archive.writestr(_CALIBRATION, json.dumps(asdict(calibration)))
+
+
+def _entries(members: Mapping[str, Callable[[], IO[bytes]]], calibration: Calibration) -> Entries:
+    def load(name: str) -> Measurement:
+        with members[name]() as stream:
+            return Measurement(npy_format.read_array(stream, allow_pickle=False), None, calibration)
+
+    entries = {}
+    for name, opener in members.items():
+        with opener() as stream:
+            if npy_format.read_magic(stream) == (1, 0):
+                shape, _, dtype = npy_format.read_array_header_1_0(stream)
+            else:
+                shape, _, dtype = npy_format.read_array_header_2_0(stream)
+        if dtype.kind in "buif":
+            entries[name] = Entry(shape, partial(load, name))
+        elif dtype.hasobject and len(members) == 1:
+            raise ValueError("it holds pickled Python objects, which are never loaded")
+    return entries

@@ -1,0 +1,175 @@
+"""One reader for every format: find the file's arrays, pick one, check it and load it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pybernstop._checks import MAX_COUNT, as_whole, check_size
+from pybernstop.files.hdf5 import open_hdf5
+from pybernstop.files.matlab import open_matlab
+from pybernstop.files.measurement import Entries, Measurement, PathLike
+from pybernstop.files.npy import open_npy, open_npz
+from pybernstop.files.png import open_png
+from pybernstop.files.ptu import open_image, open_ptu
+from pybernstop.files.text import open_text
+from pybernstop.files.tiff_reading import open_tiff
+
+FORMATS = {
+    **dict.fromkeys((".tif", ".tiff", ".btf"), open_tiff),
+    ".png": open_png,
+    ".npy": open_npy,
+    ".npz": open_npz,
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".dat", ".asc"), open_text),
+    ".mat": open_matlab,
+    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".nxs"), open_hdf5),
+    ".ptu": open_ptu,
+}
+_MOST_LISTED = 20
+
+
+def read(path: PathLike, name: str | None = None) -> Measurement:
+    """Read an array, with its trials and its pixel size where the file has them.
+
+    Parameters
+    ----------
+    path
+        A TIFF, PNG, NumPy, text, MATLAB, HDF5 or PicoQuant PTU file, known by its suffix.
+    name
+        Which of several arrays to read. It is not needed for a file with one array, nor for one
+        with both ``counts`` and ``trials``, which are read together.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, ambiguous, in colour or past a limit.
+    ImportError
+        If the format needs an extra that is not installed.
+
+    Examples
+    --------
+    >>> from tempfile import TemporaryDirectory
+    >>> with TemporaryDirectory() as folder:
+    ...     np.savez(f"{folder}/scan.npz", counts=[[0, 3]], trials=[[9, 5]])
+    ...     scan = read(f"{folder}/scan.npz")
+    >>> scan.values, scan.trials
+    (array([[0, 3]]), array([[9, 5]]))
+    """
+    with _reading(path) as file, FORMATS[file.suffix.lower()](file) as entries:
+        if name is None and ({"counts", "trials"} <= entries.keys() or _is_ptu(file)):
+            name = "counts"
+        name = _pick(entries, name, file)
+        found = _load(entries, name)
+        if name.rpartition("/")[2] == "counts" and (partner := name[:-6] + "trials") in entries:
+            found = replace(found, trials=_load(entries, partner).values)
+        return _from(file, found)
+
+
+def read_pulses(
+    path: PathLike, name: str | None = None, *, max_pulses: int | None = None
+) -> Measurement:
+    """Read a record of single pulses, of shape (pulses, ...), for `replay`.
+
+    Parameters
+    ----------
+    path, name
+        A PTU image; a file with ``bits``, from ``numpy.packbits(frames, axis=0)``, and their number
+        ``n_trials``; or any array that `read` reads.
+    max_pulses
+        Keep only the first pulses, such as a rule's `max_trials`, to save memory.
+
+    Raises
+    ------
+    ValueError
+        As `read` does, and if the pulse indices of a PTU file cannot be real.
+
+    Examples
+    --------
+    >>> from tempfile import TemporaryDirectory
+    >>> bits = np.packbits([[0, 1], [1, 1], [0, 0]], axis=0)
+    >>> with TemporaryDirectory() as folder:
+    ...     np.savez(f"{folder}/pulses.npz", bits=bits, n_trials=3)
+    ...     frames = read_pulses(f"{folder}/pulses.npz").values
+    >>> frames.sum(axis=0).tolist()
+    [1, 2]
+    """
+    most = MAX_COUNT if max_pulses is None else as_whole("max_pulses", max_pulses, least=1)
+    with _reading(path) as file:
+        if _is_ptu(file):
+            if name is not None:
+                raise ValueError(f"it has one record of pulses: leave out the name {name!r}")
+            with open_image(file) as image:
+                return _from(file, image.pulses(most))
+        with FORMATS[file.suffix.lower()](file) as entries:
+            if name in (None, "bits") and {"bits", "n_trials"} <= entries.keys():
+                return _from(file, _unpack(entries, most))
+            found = _load(entries, _pick(entries, name, file))
+            return _from(file, replace(found, values=np.atleast_1d(found.values)[:most]))
+
+
+@contextmanager
+def _reading(path: PathLike) -> Iterator[Path]:
+    """The path of a file in a known format. Whatever goes wrong in reading it names the file."""
+    file = Path(path)
+    if not file.is_file():
+        raise FileNotFoundError(f"cannot read {path}: there is no such file")
+    if file.suffix.lower() not in FORMATS:
+        raise ValueError(f"cannot read {path}: the name must end in one of {', '.join(FORMATS)}")
+    try:
+        yield file
+    except (ImportError, PermissionError, MemoryError):
+        raise
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+    except Exception as error:  # each library meets a damaged file with exceptions of its own
+        raise ValueError(
+            f"cannot read {path}: it is damaged, or is not a {file.suffix} file ({error})"
+        ) from error
+
+
+def _is_ptu(file: Path) -> bool:
+    return FORMATS[file.suffix.lower()] is open_ptu
+
+
+def _pick(entries: Entries, name: str | None, file: Path) -> str:
+    if not entries:
+        raise ValueError("it holds no array of real numbers")
+    first = next(iter(entries))
+    if name is None and len(entries) == 1:
+        return first
+    if name is not None and (found := name.lstrip("/")) in entries:
+        return found
+    listed = [f"{key} {entry.shape}" for key, entry in entries.items()]
+    if len(listed) > _MOST_LISTED:
+        listed[_MOST_LISTED:] = [f"and {len(listed) - _MOST_LISTED} more"]
+    problem = "it holds several arrays" if name is None else f"it has no array {name!r}"
+    raise ValueError(
+        f"{problem}; pick one of {', '.join(listed)}, as in {file.name}:{first} on the command "
+        f"line or name={first!r} in Python"
+    )
+
+
+def _load(entries: Entries, name: str) -> Measurement:
+    check_size("its array", entries[name].shape)
+    found = entries[name].load()
+    if found.values.dtype.kind not in "buif":
+        raise ValueError(f"it holds {found.values.dtype} values, not real numbers")
+    return found
+
+
+def _unpack(entries: Entries, most: int) -> Measurement:
+    bits = np.atleast_1d(_load(entries, "bits").values)
+    pulses = as_whole("n_trials", _load(entries, "n_trials").values.squeeze())
+    if bits.dtype != np.uint8 or len(bits) != -(-pulses // 8):
+        raise ValueError(f"bits must be uint8, with {pulses} pulses packed along its first axis")
+    pulses = min(pulses, most)
+    check_size("the record of pulses", (pulses, *bits.shape[1:]))
+    return Measurement(np.unpackbits(bits, axis=0, count=pulses).view(bool))
+
+
+def _from(file: Path, found: Measurement) -> Measurement:
+    return replace(found, sources=tuple(dict.fromkeys((file.resolve(), *found.sources))))

@@ -1,0 +1,93 @@
+"""Writing results whole or not at all, and never over what they came from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pybernstop._atomic import atomic_write
+from pybernstop._checks import as_real, mask_of
+from pybernstop.files.measurement import Calibration, Measurement, PathLike
+from pybernstop.files.npy import write_npz
+from pybernstop.files.tiff_writing import write_tiff
+
+SUFFIXES = (".tif", ".tiff", ".npy", ".npz")
+
+
+def write(
+    path: PathLike,
+    values: ArrayLike,
+    trials: ArrayLike | None = None,
+    *,
+    like: Measurement | Calibration | None = None,
+) -> None:
+    """Write an image, or counts with their trials. The file appears whole or not at all.
+
+    Parameters
+    ----------
+    path
+        A .tif (float32, for ImageJ), .npy or .npz file. Only .npz holds trials, and .npy holds no
+        pixel size.
+    values, trials
+        In an .npz they are called ``counts`` and ``trials``, or ``image`` if there are no trials.
+        Masked values are written as NaN, or as 0 counts of 0 trials.
+    like
+        What `read` returned, or a `Calibration`: its axes and pixel size are kept, and the files
+        that it came from are never replaced.
+
+    Examples
+    --------
+    >>> from tempfile import TemporaryDirectory
+    >>> from pybernstop import read
+    >>> calibration = Calibration("YX", {"X": (0.25, "µm"), "Y": (0.25, "µm")})
+    >>> with TemporaryDirectory() as folder:
+    ...     write(f"{folder}/result.tif", np.ones((2, 3)), like=calibration)
+    ...     result = read(f"{folder}/result.tif")
+    >>> result.values.dtype, result.calibration.steps["X"]
+    (dtype('float32'), (0.25, 'µm'))
+    """
+    sources = like.sources if isinstance(like, Measurement) else ()
+    calibration = like.calibration if isinstance(like, Measurement) else like or Calibration()
+    check_output(path, SUFFIXES if trials is None else (".npz",), sources)
+    array, masked = as_real("values", values), mask_of(values) | mask_of(trials)
+    arrays = {"image": array}
+    if trials is not None:
+        arrays = {"counts": array, "trials": as_real("trials", trials)}
+    if masked.any():
+        blank = np.nan if trials is None else 0
+        arrays = {name: np.where(masked, blank, held) for name, held in arrays.items()}
+    with atomic_write(path) as stream:
+        match Path(path).suffix.lower():
+            case ".npz":
+                write_npz(stream, arrays, calibration)
+            case ".npy":
+                np.save(stream, arrays["image"], allow_pickle=False)
+            case _:
+                write_tiff(stream, arrays["image"], calibration)
+
+
+def check_output(path: PathLike, suffixes: Collection[str], inputs: Iterable[Path]) -> None:
+    """Refuse a path that is one of the `inputs`, lacks the `suffixes` or cannot be written."""
+    target = Path(path).resolve()
+    if clash := next((source for source in inputs if same_file(target, source)), None):
+        raise ValueError(f"cannot write {path}: that would replace the input {clash}")
+    if Path(path).suffix.lower() not in suffixes:
+        raise ValueError(f"cannot write {path}: the name must end in {' or '.join(suffixes)}")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot write {path}: it exists and is not a file")
+    # Replacing a file asks nothing of its own permissions, but read-only means "keep this".
+    if not all(os.access(place, os.W_OK) for place in (target, target.parent) if place.exists()):
+        raise PermissionError(f"cannot write {path}: it or its folder is read-only")
+
+
+def same_file(first: Path, second: Path) -> bool:
+    """Whether two paths lead to one file, through links or by another spelling."""
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return first.resolve() == second.resolve()

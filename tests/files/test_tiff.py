@@ -1,0 +1,131 @@
+import sys
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+import pybernstop as bs
+
+STACK = np.random.default_rng(0).poisson(40, (2, 5, 6, 7)).astype(np.uint16)
+
+
+def test_a_result_is_a_float32_imagej_tiff_with_the_calibration_of_its_input(tmp_path):
+    metadata = {"axes": "TZYX", "unit": "\\u00B5m", "spacing": 1.5, "finterval": 20, "tunit": "ms"}
+    tifffile.imwrite(tmp_path / "in.tif", STACK, imagej=True, resolution=(4, 2), metadata=metadata)
+    source = bs.read(tmp_path / "in.tif")
+    steps = {"X": (0.25, "µm"), "Y": (0.5, "µm"), "Z": (1.5, "µm"), "T": (20, "ms")}
+    assert source.calibration == bs.Calibration("TZYX", steps)
+    bs.write(tmp_path / "out.tif", STACK / 4, like=source)
+    with tifffile.TiffFile(tmp_path / "out.tif") as file:
+        assert (file.series[0].axes, file.pages[0].resolution) == ("TZYX", (4, 2))
+        assert all(file.imagej_metadata[key] == metadata[key] for key in metadata.keys() - {"axes"})
+        np.testing.assert_array_equal(file.asarray(), np.float32(STACK / 4), strict=True)
+
+
+def test_ome_axes_reach_imagej_in_its_order_and_come_back_in_their_own(tmp_path):
+    metadata = {"axes": "CZYX", "PhysicalSizeX": 80, "PhysicalSizeXUnit": "nm", "PhysicalSizeZ": 2}
+    tifffile.imwrite(tmp_path / "in.ome.tif", STACK, metadata=metadata)
+    source = bs.read(tmp_path / "in.ome.tif")
+    assert source.calibration == bs.Calibration("CZYX", {"X": (80, "nm"), "Z": (2, "µm")})
+    bs.write(tmp_path / "out.tif", source.values, like=source)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out.tif"), STACK.swapaxes(0, 1))
+    result = bs.read(tmp_path / "out.tif")
+    np.testing.assert_array_equal(result.values, STACK)
+    assert result.calibration.axes == "CZYX"
+    assert result.calibration.steps.items() >= source.calibration.steps.items()
+
+
+@pytest.mark.parametrize("steps", [{}, {"X": (0.5, "nm"), "Y": (0.5, "nm")}])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (1, 7), (7, 1), (1, 4, 5), (3, 4, 5), (4, 5, 3), (4, 5, 1), (2, 1, 3, 1, 5)]
+)
+def test_any_shape_comes_back(tmp_path, shape, steps):
+    values = np.random.default_rng(0).random(shape, np.float32)
+    bs.write(tmp_path / "a.tif", values, like=bs.Calibration(steps=steps))
+    result = bs.read(tmp_path / "a.tif")
+    np.testing.assert_array_equal(result.values, values, strict=True)
+    assert result.calibration.steps == steps
+
+
+def test_too_many_axes_for_imagej_keep_their_values_and_warn(tmp_path):
+    calibration = bs.Calibration(steps={"X": (1, "m")})
+    with pytest.warns(UserWarning, match="pixel size is not kept"):
+        bs.write(tmp_path / "a.tif", np.ones((2,) * 6), like=calibration)
+    assert bs.read(tmp_path / "a.tif").values.shape == (2,) * 6
+
+
+def test_a_unit_stays_text_in_the_header(tmp_path):
+    steps = dict.fromkeys("XY", (2.0, "Å\nframes=9 \\u0041"))
+    bs.write(tmp_path / "a.tif", STACK[0, 0], like=bs.Calibration("YX", steps))
+    assert bs.read(tmp_path / "a.tif").calibration == bs.Calibration("YX", steps)
+    with tifffile.TiffFile(tmp_path / "a.tif") as file:
+        assert "frames" not in file.imagej_metadata
+
+
+def test_screen_resolution_is_not_a_pixel_size(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", STACK[0, 0], resolution=(72, 72), resolutionunit="inch")
+    assert bs.read(tmp_path / "a.tif").calibration.steps == {}
+
+
+def test_imagej_signed_data_and_lookup_tables_give_the_counts(tmp_path):
+    offset = {"cf": 0, "c0": -32768.0, "c1": 1.0}
+    tifffile.imwrite(tmp_path / "signed.tif", STACK[0] + 32768, imagej=True, metadata=offset)
+    green = np.outer([0, 256, 0], np.arange(256)).astype(np.uint16)
+    tifffile.imwrite(tmp_path / "green.tif", STACK[0].astype(np.uint8), colormap=green)
+    for name in "signed.tif", "green.tif":
+        np.testing.assert_array_equal(bs.read(tmp_path / name).values, STACK[0])
+
+
+@pytest.mark.parametrize("options", [{"imagej": True}, {"metadata": None}, {"ome": True}, {}])
+def test_a_truncated_stack_is_not_read_as_its_first_frames(tmp_path, options):
+    tifffile.imwrite(path := tmp_path / "a.tif", np.ones((6, 50, 50), np.uint16), **options)
+    path.write_bytes(path.read_bytes()[:17_000])
+    with pytest.raises(ValueError, match="cannot read"):
+        bs.read(path)
+
+
+def test_series_are_picked_by_number(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(STACK[0])
+        file.write(STACK[1, 0])
+    with pytest.raises(ValueError, match=r"0 \(5, 6, 7\), 1 \(6, 7\)"):
+        bs.read(tmp_path / "a.tif")
+    np.testing.assert_array_equal(bs.read(tmp_path / "a.tif", "1").values, STACK[1, 0])
+
+
+def test_every_file_of_an_ome_set_is_an_input_and_none_may_be_missing(tmp_path):
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">urn:uuid:{z}'
+        "</UUID></TiffData>"
+        for z in range(2)
+    )
+    for z in range(2):
+        xml = (
+            f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image><Pixels DimensionOrder="XYZCT" '
+            f'Type="uint16" SizeX="7" SizeY="6" SizeZ="2" SizeC="1" SizeT="1">{planes}</Pixels>'
+            "</Image></OME>"
+        )
+        tifffile.imwrite(tmp_path / f"{z}.ome.tif", STACK[0, z], description=xml, metadata=None)
+    source = bs.read(tmp_path / "0.ome.tif")
+    np.testing.assert_array_equal(source.values, STACK[0, :2])
+    with pytest.raises(ValueError, match="replace the input"):
+        bs.write(tmp_path / "1.ome.tif", source.values, like=source)
+    (tmp_path / "1.ome.tif").unlink()
+    with pytest.raises(ValueError, match="planes are missing"):
+        bs.read(tmp_path / "0.ome.tif")
+
+
+def test_a_missing_codec_is_named_with_its_command(tmp_path, monkeypatch):
+    Image.fromarray(STACK[0, 0]).save(tmp_path / "a.tif", compression="tiff_lzw")
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", {})
+    with pytest.raises(ImportError, match=r"pybernstop\[codecs\]"):
+        bs.read(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("value", [1e39, 2**24 + 1])
+def test_what_float32_cannot_hold_is_refused(tmp_path, value):
+    with pytest.raises(ValueError, match=r"float32 .* values\[0, 1\]"):
+        bs.write(tmp_path / "a.tif", [[1, value]])
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,62 @@
+import os
+
+import numpy as np
+import pytest
+
+import pybernstop as bs
+
+COUNTS = np.array([[1, 2, 3], [4, 5, 6]])
+CALIBRATION = bs.Calibration("YX", {"X": (0.25, "µm"), "Y": (0.5, "µm")})
+
+
+def test_an_npz_holds_counts_trials_and_calibration(tmp_path):
+    bs.write(tmp_path / "a.npz", COUNTS, COUNTS * 9, like=CALIBRATION)
+    with np.load(tmp_path / "a.npz") as file:
+        np.testing.assert_array_equal([file["counts"], file["trials"]], [COUNTS, COUNTS * 9])
+    found = bs.read(tmp_path / "a.npz")
+    np.testing.assert_array_equal([found.values, found.trials], [COUNTS, COUNTS * 9])
+    assert found.calibration == CALIBRATION
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.NPZ"])
+def test_numpy_files_keep_every_digit(tmp_path, name):
+    bs.write(tmp_path / name, COUNTS / 7)
+    np.testing.assert_array_equal(bs.read(tmp_path / name).values, COUNTS / 7, strict=True)
+
+
+def test_masked_pixels_do_not_become_data(tmp_path):
+    masked = np.ma.masked_equal(COUNTS, 2)
+    bs.write(tmp_path / "a.tif", masked)
+    np.testing.assert_array_equal(bs.read(tmp_path / "a.tif").values, [[1, np.nan, 3], [4, 5, 6]])
+    bs.write(tmp_path / "a.npz", masked, 9)
+    assert bs.read(tmp_path / "a.npz").trials.tolist() == [[9, 0, 9], [9, 9, 9]]
+
+
+def test_trials_are_never_dropped(tmp_path):
+    with pytest.raises(ValueError, match=r"must end in \.npz"):
+        bs.write(tmp_path / "a.tif", COUNTS, 9)
+
+
+@pytest.mark.parametrize("spelling", ["in.npy", "sub/../in.npy", "soft.npy", "hard.npy"])
+def test_an_input_is_never_replaced(tmp_path, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    np.save("in.npy", COUNTS)
+    os.mkdir("sub")
+    os.symlink("in.npy", "soft.npy")
+    os.link("in.npy", "hard.npy")
+    with pytest.raises(ValueError, match="replace the input"):
+        bs.write(spelling, COUNTS * 0, like=bs.read(tmp_path / "in.npy"))
+    np.testing.assert_array_equal(np.load(spelling), COUNTS)
+
+
+def test_an_interrupted_write_leaves_the_earlier_file(tmp_path, monkeypatch):
+    def interrupt(stream, *args, **options):
+        stream.write(b"half")
+        raise KeyboardInterrupt
+
+    bs.write(tmp_path / "a.npy", COUNTS)
+    monkeypatch.setattr(np, "save", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        bs.write(tmp_path / "a.npy", COUNTS * 0)
+    assert os.listdir(tmp_path) == ["a.npy"]
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), COUNTS)
