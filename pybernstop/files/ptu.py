@@ -16,7 +16,10 @@ from pybernstop.files.extras import import_extra
 from pybernstop.files.measurement import Calibration, Entries, Entry, Measurement
 from pybernstop.files.raster import Places, Raster
 
+MAX_SIDE = 2**14
+
 _CHUNK = 2**19  # records decoded at a time
+_MARKER_BITS = 8
 
 
 @contextmanager
@@ -38,6 +41,11 @@ def open_image(path: Path) -> Iterator[T3Image]:
     with import_extra("ptufile", "ptu").PtuFile(path) as file:
         if not (file.is_t3 and file.is_image):
             raise ValueError("it is not a T3 image: T2 records, points and lines are not supported")
+        markers = [
+            file.tags.get(f"ImgHdr_{name}", 1) for name in ("LineStart", "LineStop", "Frame")
+        ]
+        if not all(0 <= marker <= _MARKER_BITS for marker in markers):
+            raise ValueError(f"its header is damaged: it numbers its markers {markers}")
         held = (path.stat().st_size - file.record_offset) // 4
         if held < file.number_records or not held:
             raise ValueError(f"it is truncated: it has {held:,} of {file.number_records:,} records")
@@ -53,6 +61,10 @@ class T3Image:
         self._whole = len(self.channels), file.lines_in_frame, file.pixels_in_line
         self.shape: tuple[int, ...] = self._whole[len(self.channels) == 1 :]
         check_size("the image", self.shape)
+        if max(self.shape) > MAX_SIDE:
+            raise ValueError(
+                f"its shape is {self.shape}, more than the limit of {MAX_SIDE:,} a side"
+            )
 
     def photons(self, *, by_frame: bool = False) -> Measurement:
         """Every photon of the complete frames, whatever its delay."""

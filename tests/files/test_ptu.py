@@ -140,6 +140,8 @@ def test_a_file_from_another_writer_gives_its_photons(tmp_path):
     [
         ({"TTResult_NumberOfRecords": 10**12}, "truncated"),
         ({"ImgHdr_PixX": 10**6, "ImgHdr_PixY": 10**6}, "more than the limit"),
+        ({"ImgHdr_PixY": 10**6}, "limit of 16,384 a side"),
+        ({"ImgHdr_Frame": 2**40}, "header is damaged"),
         ({"Measurement_Mode": 2}, "not a T3 image"),
         ({"ImgHdr_LineStart": 4}, "no complete line"),
     ],
