@@ -6,6 +6,12 @@ from pybernstop.files.measurement import Calibration, Measurement
 from pybernstop.files.reading import read, read_pulses
 from pybernstop.files.writing import write
 from pybernstop.phantom import shepp_logan
+from pybernstop.recovery.dispersion import fit_dispersion
+from pybernstop.recovery.iteration import ConvergenceWarning
+from pybernstop.recovery.prox import prox_tv
+from pybernstop.recovery.reconstruction import reconstruct
+from pybernstop.recovery.result import Reconstruction
+from pybernstop.recovery.simulation import simulate_counts
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.designing import design
 from pybernstop.stopping.estimation import Estimate, estimate, fit_prior
@@ -15,19 +21,25 @@ from pybernstop.stopping.rule import Rule
 __all__ = [
     "Beta",
     "Calibration",
+    "ConvergenceWarning",
     "Estimate",
     "Measurement",
     "OutOfPulsesWarning",
+    "Reconstruction",
     "Rule",
     "__version__",
     "design",
     "estimate",
+    "fit_dispersion",
     "fit_prior",
     "oracle_allocation",
+    "prox_tv",
     "read",
     "read_pulses",
+    "reconstruct",
     "replay",
     "shepp_logan",
     "simulate",
+    "simulate_counts",
     "write",
 ]

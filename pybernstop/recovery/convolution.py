@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from pybernstop._checks import Floats
 from pybernstop._kernels.convolve import OUTPUT_RUN, correlate
 from pybernstop.recovery.grid import aligned
+from pybernstop.recovery.operators import Operator
 
 BOUNDARIES = ("reflect", "zero")
 _FFT_TAPS = 300  # a pair of transforms costs about as much as this many taps
 
 
-class Convolution:
+class Convolution(Operator):
     """``out[i] = Σ psf[j]·x[i + psf.shape // 2 − j]``, with x extended as `boundary` says.
 
     The image is copied into a frame as much larger as the PSF needs. There the convolution is a
@@ -28,7 +29,7 @@ class Convolution:
     def __init__(
         self, psf: Floats, shape: tuple[int, ...], boundary: str, algorithm: str | None = None
     ):
-        self.psf, self.shape = psf, shape
+        self.psf, self.shape, self.boundary = psf, shape, boundary
         self._frame = tuple(n + k - 1 for n, k in zip(shape, psf.shape, strict=True))
         margins = [((k - 1) // 2, k // 2) for k in psf.shape]
         self._inside = tuple(slice(a, a + n) for n, (a, _) in zip(shape, margins, strict=True))
@@ -60,6 +61,20 @@ class Convolution:
         if self._mirrors is not None:
             np.add.at(spread, self._mirrors[1], spread[self._mirrors[0]])
         return np.ascontiguousarray(self._view(spread)[self._inside])
+
+    @functools.cached_property
+    def noise_gain(self) -> float:
+        return float(np.sqrt(np.sum(self.psf**2)))
+
+    @functools.cached_property
+    def power(self) -> Floats:
+        """The share of its power that each of the image's cosines keeps."""
+        spectrum = self.psf.astype(np.complex64)
+        for axis, length in enumerate(self.shape):
+            phases = np.outer(np.arange(length), np.arange(self.psf.shape[axis])) / length
+            waves = np.exp(1j * np.pi * phases).astype(np.complex64)
+            spectrum = np.einsum("ij,j...->...i", waves, spectrum)
+        return np.abs(spectrum) ** 2
 
     def _mirrored(self, margins: list[tuple[int, int]]) -> tuple[NDArray[np.intp], ...]:
         """Flat indices of the frame's margin, and of the pixels that it mirrors."""

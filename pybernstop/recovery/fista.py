@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pybernstop._checks import Floats
-from pybernstop._kernels.tv_line import denoise_lines
+from pybernstop._kernels import tv_line
 from pybernstop.recovery.grid import Flows, Grid, aligned, dot
 from pybernstop.recovery.iteration import Control, Solution, iterate, relative_gap
 
@@ -26,18 +26,21 @@ def denoise(
     if weight == 0 or data.min() == data.max():
         return Solution(data.astype(np.float64))
     if len(grid.strides) == 1:
-        return Solution(_denoise_line(data, masses, weight, grid))
+        bounds = grid.bounds[0] if grid.bounds[0].size == grid.size else 1.0
+        line = denoise_lines(data.reshape(1, -1), masses, np.float64(weight) * bounds)
+        return Solution(line.reshape(data.shape))
     flows = None if start is None or start.state is None else start.state.flows
     return iterate(Fista(data, masses, weight, grid, control.workers, flows), control)
 
 
-def _denoise_line(data: Floats, masses: float | Floats, weight: float, grid: Grid) -> Floats:
-    bounds = grid.bounds[0] if grid.bounds[0].size == grid.size else 1.0
-    return denoise_lines(
-        np.ascontiguousarray(data, np.float64).reshape(1, -1),
-        np.broadcast_to(np.ravel(masses), grid.size),
-        np.broadcast_to(np.float64(weight) * bounds, grid.size),
-    ).reshape(data.shape)
+def denoise_lines(lines: Floats, masses: float | Floats, weights: float | Floats) -> Floats:
+    """The exact minimiser for each row of `lines`."""
+    length = lines.shape[1]
+    return tv_line.denoise_lines(
+        np.ascontiguousarray(lines, np.float64),
+        np.broadcast_to(np.ravel(masses), length),
+        np.broadcast_to(weights, length),
+    )
 
 
 class Fista:

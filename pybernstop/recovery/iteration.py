@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from pybernstop._checks import Floats
+from pybernstop._checks import Floats, as_number, as_whole
 from pybernstop._threads import check_abandoned
 
 MAX_ITER = 20_000
@@ -35,8 +36,31 @@ class Control:
     workers: int = 1
     report: Callable[[Solution], object] | None = None
 
+    @classmethod
+    def checked(cls, tol: float, max_iter: int, workers: int) -> Control:
+        tol = as_number("tol", tol, positive=True)
+        return cls(tol, as_whole("max_iter", max_iter, least=1), workers)
 
-class Method(Protocol):
+    def with_workers(self, workers: int) -> Control:
+        return replace(self, workers=workers)
+
+
+ROUGH = Control(tol=2e-3, max_iter=300)  # for an image that only guides another step
+
+
+def warn_unconverged(residuals: Sequence[float], control: Control) -> None:
+    """Tell the caller of a public function if any of its solves fell short of ``control.tol``."""
+    if missed := [residual for residual in residuals if not residual <= control.tol]:
+        which = f"{len(missed)} of {len(residuals)} solves" if len(residuals) > 1 else "the solve"
+        warnings.warn(
+            f"{which} stopped at max_iter={control.max_iter} with a residual of {max(missed):.1e}, "
+            f"above tol={control.tol:g}: raise max_iter, or raise tol if that is accurate enough",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+
+
+class Solver(Protocol):
     """An iterative solver. Checks cost tens of iterations, so they are few and far between."""
 
     first_check: int
@@ -58,20 +82,20 @@ def relative_gap(value: float, lower_bound: float, rounding: float) -> float:
     return 0.0 if gap <= 0 else gap / lower_bound if lower_bound > 0 else math.inf
 
 
-def iterate(method: Method, control: Control) -> Solution:
-    """Run `method` until its residual is within ``control.tol``, or ``control.max_iter`` is spent.
+def iterate(solver: Solver, control: Control) -> Solution:
+    """Run `solver` until its residual is within ``control.tol``, or ``control.max_iter`` is spent.
 
     Single precision is twice as fast and usually enough, so it is kept until progress stalls.
     """
-    done, until = 0, method.first_check
+    done, until = 0, solver.first_check
     history: list[tuple[int, float]] = []
     while True:
         check_abandoned()
         until = min(until, control.max_iter)
-        method.advance(until - done)
+        solver.advance(until - done)
         done = until
-        image, residual = method.assess()
-        solution = Solution(image, done, residual, method)
+        image, residual = solver.assess()
+        solution = Solution(image, done, residual, solver)
         if control.report is not None:
             control.report(solution)
         if residual <= control.tol or done == control.max_iter:
@@ -79,7 +103,7 @@ def iterate(method: Method, control: Control) -> Solution:
         del image, solution  # a large image, which the next check replaces
         earlier = min((gap for when, gap in history if 2 * when <= done), default=math.inf)
         if residual < 1e-8 or (done >= 256 and residual >= 0.8 * earlier):
-            method.refine()
+            solver.refine()
         history.append((done, residual))
-        growth = (residual / control.tol) ** (1 / method.decay)
+        growth = (residual / control.tol) ** (1 / solver.decay)
         until = math.ceil(done * min(max(growth, 1.2), 2))

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -38,6 +38,24 @@ def _log_ratio(observed: Floats, expected: Floats) -> float:
     return dot(observed, np.log(np.maximum(observed, TINY)) - np.log(np.maximum(expected, TINY)))
 
 
+def _shares(
+    counts: Floats, parts: int, rng: np.random.Generator, dispersion: float | Floats | None = None
+) -> Iterator[Floats]:
+    """Deal each count out at random into `parts` that are independent of one another.
+
+    The parts of a negative binomial count share out both its mean and its r. Given their sum they
+    are Dirichlet-multinomial; a plain binomial split would leave them correlated.
+    """
+    left = counts.astype(np.int64)
+    for others in range(parts - 1, -1, -1):
+        chance: float | Floats = 1 / (others + 1)
+        if others and dispersion is not None:
+            chance = rng.beta(dispersion / parts, others * dispersion / parts, left.shape)
+        share = rng.binomial(left, chance)
+        left -= share
+        yield share.astype(np.float64)
+
+
 @dataclass(frozen=True, eq=False)
 class Likelihood(ABC):
     """Counts whose mean is ``gain·z + baseline``. `counts` and `exposure` share one shape."""
@@ -46,7 +64,10 @@ class Likelihood(ABC):
     exposure: Floats
     background: float | Floats = 0.0
 
-    upper: ClassVar[float] = math.inf  # the largest possible signal
+    @property
+    def upper(self) -> float:
+        """The largest possible signal."""
+        return math.inf
 
     @property
     def convex(self) -> bool:
@@ -104,7 +125,7 @@ class Likelihood(ABC):
     @cached_property
     def typical(self) -> float:
         """A level like the scene's that is strictly inside the range, whatever the counts."""
-        total = float(self.counts.sum())
+        total = float(np.abs(self.counts).sum())
         surplus = max(float(np.sum(self.counts - self.baseline)), math.sqrt(total), 1.0)
         return min(surplus / float(self.gain.sum()), 0.9 * self.upper)
 
@@ -139,7 +160,9 @@ class Likelihood(ABC):
 class Binomial(Likelihood):
     """k detections in m = `exposure` trials, each with probability 1 − (1 − z)(1 − background)."""
 
-    upper = 1.0
+    @property
+    def upper(self) -> float:
+        return 1.0
 
     @cached_property
     def gain(self) -> Floats:
@@ -184,15 +207,25 @@ class Binomial(Likelihood):
         return self._term(BINOMIAL, self.misses, self.background / (1 - self.background), dtype)
 
     def splits(self, folds: int, rng: np.random.Generator) -> Iterator[tuple[Self, Self]]:
-        pulses = np.array([self.counts, self.misses], np.int64)
-        for remaining in range(folds, 0, -1):  # each pulse goes to one fold, at random
-            held = rng.binomial(pulses, 1 / remaining)
-            pulses -= held
-            hits, trials = held[0].astype(float), held.sum(axis=0, dtype=float)
+        hits = _shares(self.counts, folds, rng)
+        misses = _shares(self.misses, folds, rng)
+        if self.until_detections:
+            # The misses before the last hit are negative binomial, and split as such counts do.
+            ended = self.counts == self.counts.max()
+            hits = (np.where(ended, self.counts / folds, share) for share in hits)
+            misses = _shares(self.misses, folds, rng, np.where(ended, self.counts, 1e9))
+        for held, missed in zip(hits, misses, strict=True):
             yield (
-                replace(self, counts=self.counts - hits, exposure=self.exposure - trials),
-                replace(self, counts=hits, exposure=trials),
+                replace(self, counts=self.counts - held, exposure=self.exposure - held - missed),
+                replace(self, counts=held, exposure=held + missed),
             )
+
+    @cached_property
+    def until_detections(self) -> bool:
+        """Whether pixels were stopped at a number of detections, short of a limit on trials."""
+        short = (self.exposure > 0) & (self.exposure < self.exposure.max())
+        ended = np.count_nonzero(self.counts[short] == self.counts.max())
+        return bool(self.counts.any() and ended > 0.9 * np.count_nonzero(short))
 
     def draw(self, signal: Floats, rng: np.random.Generator) -> Self:
         probability = self.background + (1 - self.background) * signal
@@ -264,16 +297,8 @@ class NegativeBinomial(Likelihood):
         return self._term(POISSON, self.exposure, self._offset, dtype)
 
     def splits(self, folds: int, rng: np.random.Generator) -> Iterator[tuple[Self, Self]]:
-        # A count is a sum of independent parts that share out both its mean and its r. Given the
-        # sum they are Dirichlet-multinomial; a plain binomial split would leave them correlated.
-        left, part = self.counts.astype(np.int64), self.dispersion / folds
-        for others in range(folds - 1, -1, -1):
-            share: float | Floats = 1 / (others + 1)
-            if others and not self.convex:
-                share = rng.beta(part, others * part, left.shape)
-            held = rng.binomial(left, share)
-            left -= held
-            yield self._part(self.counts - held, 1 - 1 / folds), self._part(1.0 * held, 1 / folds)
+        for held in _shares(self.counts, folds, rng, None if self.convex else self.dispersion):
+            yield self._part(self.counts - held, 1 - 1 / folds), self._part(held, 1 / folds)
 
     def _part(self, counts: Floats, share: float) -> Self:
         return type(self)(
@@ -294,6 +319,17 @@ def draw_counts(mean: Floats, dispersion: float, rng: np.random.Generator) -> In
 @dataclass(frozen=True, eq=False)
 class LeastSquares(Likelihood):
     """Σ exposure/2·(z − counts/exposure)², whose TV minimiser is also that of "log-tv"."""
+
+    limit: float = math.inf
+
+    @classmethod
+    def like(cls, other: Likelihood) -> LeastSquares:
+        """The term that has the mean and the range of `other`."""
+        return cls(other.counts - other.baseline, other.gain, limit=other.upper)
+
+    @property
+    def upper(self) -> float:
+        return self.limit
 
     @property
     def gain(self) -> Floats:

@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from pybernstop._checks import Floats
 
 
-class Operator(Protocol):
+class Operator(ABC):
     """A linear map that keeps the precision of its argument, and never changes that argument."""
 
     shape: tuple[int, ...]  # of the image
+    averages = True  # whether the signal is in the image's units, so that its bounds are too
 
+    @abstractmethod
     def forward(self, image: Floats) -> Floats: ...
 
+    @abstractmethod
     def adjoint(self, values: Floats) -> Floats: ...
 
+    @cached_property
+    def reach(self) -> float | Floats:
+        """The signal of an image of ones; exactly 0 where it is only rounding error."""
+        sums = self.forward(np.ones(self.shape))
+        return sums * (sums > 1e-13 * sums.max())
 
-class Identity:
+    @cached_property
+    def noise_gain(self) -> float:
+        """The root mean square of the adjoint of white noise."""
+        noise = np.random.default_rng(0).choice([-1.0, 1.0], np.shape(self.reach))
+        return float(np.sqrt(np.mean(self.adjoint(noise) ** 2))) or 1.0
+
+
+class Identity(Operator):
     """Each pixel is counted directly."""
+
+    reach = noise_gain = 1.0
 
     def __init__(self, shape: tuple[int, ...]):
         self.shape = shape
@@ -32,15 +51,34 @@ class Identity:
         return values
 
 
-class Matrix:
+class Matrix(Operator):
     """`scale` times a dense or sparse matrix, or any object with ``matvec`` and ``rmatvec``."""
+
+    averages = False
 
     def __init__(
         self, matrix: Any, shape: tuple[int, ...], counts_shape: tuple[int, ...], scale: float = 1.0
     ):
-        self.shape, self._counts_shape, self._scale = shape, counts_shape, scale
+        self.shape, self._counts_shape, self.scale = shape, counts_shape, scale
         self._matrix = matrix
         self._single: Any = None
+
+    @classmethod
+    def normalised(
+        cls, matrix: Any, shape: tuple[int, ...], counts_shape: tuple[int, ...]
+    ) -> Matrix:
+        """Scaled so that its rows sum to 1 on average. Probes for negative entries on the way."""
+        plain = cls(matrix, shape, counts_shape)
+        sums = plain.forward(np.ones(shape))
+        spike = np.zeros(shape)
+        spike[tuple(length // 2 for length in shape)] = 1
+        try:
+            probes = sums, plain.forward(spike), plain.adjoint(np.ones(counts_shape))
+        except NotImplementedError:
+            raise TypeError("operator needs an adjoint: give it rmatvec") from None
+        if not all(probe.min() >= -1e-6 * probe.max() for probe in probes) or not sums.any():
+            raise ValueError("operator must be finite, non-negative and not all 0: it gives means")
+        return cls(matrix, shape, counts_shape, 1 / float(sums.mean()))
 
     def forward(self, image: Floats) -> Floats:
         return self._apply(image, False).reshape(self._counts_shape)
@@ -52,20 +90,20 @@ class Matrix:
         matrix, flat = self._matrix, values.ravel()
         if hasattr(matrix, "rmatvec"):  # foreign code gets a copy, in the precision it expects
             product = (matrix.rmatvec if adjoint else matrix.matvec)(flat.astype(np.float64))
-            return np.asarray(self._scale * np.real(product), values.dtype)
+            return np.asarray(self.scale * np.real(product), values.dtype)
         if values.dtype == np.float64:
-            return np.asarray(self._scale * ((matrix.T if adjoint else matrix) @ flat))
+            return np.asarray(self.scale * ((matrix.T if adjoint else matrix) @ flat))
         if self._single is None:
-            single = (matrix * self._scale).astype(np.float32)
+            single = (matrix * self.scale).astype(np.float32)
             self._single = single, single.T
         return np.asarray(self._single[adjoint] @ flat)
 
 
-class Padded:
+class Padded(Operator):
     """An operator that sees only the leading corner of a larger image."""
 
     def __init__(self, inner: Operator, shape: tuple[int, ...]):
-        self.inner, self.shape = inner, shape
+        self.inner, self.shape, self.averages = inner, shape, inner.averages
         self.corner = tuple(slice(length) for length in inner.shape)
 
     def forward(self, image: Floats) -> Floats:

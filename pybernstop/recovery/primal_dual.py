@@ -164,7 +164,7 @@ class PrimalDual:
         problem, operator, iterate = self.problem, self.problem.operator, self.iterate
         variance = aligned(self.fitted.size, self.fitted.dtype, self.variance)
         likelihood = problem.likelihood
-        step = self.dual.stepper(iterate, self.steps, problem.weight, likelihood.upper)
+        step = self.dual.stepper(iterate, self.steps, problem.weight, problem.upper)
         data_dual = self.data_dual.reshape(likelihood.counts.shape)
         probe, gradient = (
             iterate.probe.reshape(operator.shape),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,12 +19,16 @@ from pybernstop.recovery.smoothing import back_project
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Minimise likelihood(operator(x)) + weight·penalty(x) over 0 ≤ x ≤ likelihood.upper."""
+    """Minimise likelihood(operator(x)) + weight·penalty(x) over 0 ≤ x ≤ `upper`."""
 
     likelihood: Likelihood
     operator: Operator
     penalty: Penalty
     weight: float
+
+    @property
+    def upper(self) -> float:
+        return self.likelihood.upper if self.operator.averages else math.inf
 
     @cached_property
     def first_guess(self) -> Floats:
@@ -84,5 +89,5 @@ class Problem:
         self, image: Floats, tilt: Floats, movement: Floats, signal: Floats, gradient: Floats
     ) -> float:
         slope = self.operator.adjoint(gradient).ravel() + tilt
-        best = np.clip(image - np.copysign(movement, slope), 0, self.likelihood.upper)
+        best = np.clip(image - np.copysign(movement, slope), 0, self.upper)
         return self.likelihood.misfit(signal) - dot(gradient, signal) + dot(slope, best)

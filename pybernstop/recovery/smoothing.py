@@ -5,6 +5,8 @@ Pooling as Σk/Σm stays right where the trials depend on the outcomes; a mean o
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
 from pybernstop._checks import Floats
@@ -18,6 +20,19 @@ def box_mean(values: Floats, width: int) -> Floats:
     return uniform_filter(values, width)
 
 
+def filtered(values: Floats, response: Floats) -> Floats:
+    """`values`, reflected at their edges, with each cosine multiplied by its `response`."""
+    from scipy.fft import dctn, idctn
+
+    return np.asarray(idctn(response * dctn(values), overwrite_x=True))
+
+
+def blurred(values: Floats, width: float) -> Floats:
+    """A discrete Gaussian blur of standard deviation `width`, at one cost for any width."""
+    bends = (np.cos(np.pi / length * np.arange(length)) - 1 for length in values.shape)
+    return filtered(values, reduce(np.multiply.outer, [np.exp(width**2 * b) for b in bends]))
+
+
 def back_project(likelihood: Likelihood, operator: Operator) -> Floats:
     """For each pixel, the level that explains the counts to which it contributes or lies near."""
     level = likelihood.pooled()
@@ -25,8 +40,8 @@ def back_project(likelihood: Likelihood, operator: Operator) -> Floats:
     if isinstance(operator, Identity):
         surplus, gain = box_mean(surplus, 5), box_mean(gain, 5)
     else:
-        reach = operator.forward(np.ones(operator.shape))
-        surplus, gain = operator.adjoint(surplus), operator.adjoint(gain * reach)
+        surplus, gain = operator.adjoint(surplus), operator.adjoint(gain * operator.reach)
     # A little of the overall level fills the holes, and keeps every mean count positive.
     prior = 0.01 * gain.mean()
-    return np.clip((np.maximum(surplus, 0) + prior * level) / (gain + prior), 0, likelihood.upper)
+    guess = (np.maximum(surplus, 0) + prior * level) / (gain + prior)
+    return np.minimum(guess, likelihood.upper)

@@ -36,9 +36,8 @@ def solve(
     if not (direct and isinstance(penalty, TotalVariation)):
         return iterate(PrimalDual(problem, control.workers, start), control)
     if isinstance(likelihood, LeastSquares) and likelihood.curved.all():
-        data = likelihood.pointwise()
-        solution = fista.denoise(
-            data, likelihood.gain, problem.weight, penalty.grid, control, start
-        )
-        return solution._replace(image=np.clip(solution.image, data.min(), data.max()))
+        data, masses = likelihood.counts / likelihood.gain, likelihood.gain
+        solution = fista.denoise(data, masses, problem.weight, penalty.grid, control, start)
+        inside = np.clip(solution.image, data.min(), data.max())
+        return solution._replace(image=np.clip(inside, 0, likelihood.upper, out=inside))
     return iterate(DirectTV(problem, control.workers, start), control)

@@ -56,7 +56,7 @@ class Spiral:
         for attempt in range(_ATTEMPTS):
             check_abandoned()
             target, weight = self.image - self.gradient / curvature, problem.weight / curvature
-            image = self.dual.prox(target, weight, problem.likelihood.upper, self.inner)
+            image = self.dual.prox(target, weight, problem.upper, self.inner)
             change, value = image - self.image, problem.excess(image)
             distance = dot(change, change)
             allowed = max(self.recent) - _SUFFICIENT_DECREASE * curvature * distance / 2

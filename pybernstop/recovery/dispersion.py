@@ -1,0 +1,192 @@
+"""Estimating the negative binomial's r, from counts that should agree with one another.
+
+Given their total T, n counts of one mean are Dirichlet-multinomial, and any contrast between them
+has 1 + (T − 1)·ρ times its Poisson variance, where ρ = 1/(n·r + 1). Conditioning on T removes the
+unknown mean, so the estimate needs no image and has no bias at low counts.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pybernstop._checks import Floats
+from pybernstop.recovery.convolution import Convolution
+from pybernstop.recovery.iteration import Control
+from pybernstop.recovery.likelihoods import TINY, NegativeBinomial
+from pybernstop.recovery.observation import as_pixels
+from pybernstop.recovery.operators import Identity, Operator
+from pybernstop.recovery.penalties import L1
+from pybernstop.recovery.problem import Problem
+from pybernstop.recovery.solve import solve
+from pybernstop.recovery.stacks import Stack
+
+LEAST_DISPERSION = 0.01
+_MOST_WINDOWS = 2**18
+_OUTLIER = 4.0  # deviance residuals beyond this mark a window as holding an edge or a source
+_LEAK = 0.15  # a PSF that lets less than this share of pixel-scale texture through hides it
+
+
+def fit_dispersion(
+    counts: ArrayLike,
+    *,
+    exposure: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axes: int | Sequence[int] | None = None,
+) -> float:
+    """The r for which counts of mean μ have variance μ + μ²/r; ``math.inf`` for Poisson counts.
+
+    Repeated frames are compared pixel by pixel, allowing for a change in overall brightness. One
+    image is taken to be smooth within 3×3 pixels, except at edges and isolated sources, which are
+    left out. Texture at the scale of a pixel cannot be told from dispersion in one image.
+
+    An excess of variance that could be chance fades smoothly to none.
+
+    Parameters
+    ----------
+    counts
+        One signal, or a stack of repeated measurements of it.
+    exposure, mask, axes
+        As for `reconstruct`.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> round(fit_dispersion(rng.negative_binomial(5, 0.1, (256, 256))))
+    5
+    >>> fit_dispersion(rng.poisson(40, (10, 64, 64)))
+    inf
+    """
+    pixels = as_pixels(counts, exposure=exposure, mask=mask)
+    stack = Stack(pixels.counts.shape, axes)
+    detections, gain = (stack.split(values) for values in pixels[:2])
+    if stack.count > 1:
+        return _from_frames(detections.reshape(stack.count, -1), gain.reshape(stack.count, -1))
+    return _from_neighbours(detections.reshape(stack.shape), gain.reshape(stack.shape))
+
+
+def identified_dispersion(
+    likelihood: NegativeBinomial, operator: Operator, rng: np.random.Generator
+) -> float:
+    """r, as far as `operator` separates it from the scene; otherwise infinity."""
+    if isinstance(operator, Identity) or not likelihood.counts.any():
+        return math.inf
+    if not isinstance(operator, Convolution):
+        return _from_refitting(likelihood, operator, rng)
+    texture = operator.psf
+    for axis in np.flatnonzero(np.greater_equal(operator.shape, 3)):
+        texture = np.diff(np.diff(texture, 1, axis, 0, 0), 1, axis, 0, 0) / math.sqrt(6)
+    if np.sum(texture**2) > _LEAK * np.sum(operator.psf**2):
+        return math.inf
+    return _from_neighbours(likelihood.counts, likelihood.mean(np.array(likelihood.typical)))
+
+
+def _from_frames(counts: Floats, exposure: Floats) -> float:
+    step = -(-counts.size // (64 * _MOST_WINDOWS))
+    counts, exposure = counts[:, ::step].astype(float), exposure[:, ::step]
+    shares = exposure / np.maximum(exposure.sum(axis=0), TINY)
+    totals = counts.sum(axis=0)
+    if np.count_nonzero(totals) >= 50:  # enough pixels to tell bleaching or flicker from noise
+        shares *= (counts.sum(axis=1) / np.maximum(shares @ totals, TINY))[:, None]
+        shares /= np.maximum(shares.sum(axis=0), TINY)
+    freedom = np.count_nonzero(shares, axis=0) - 1
+    used = (totals > 1) & (freedom > 0)
+    if not used.any():
+        return math.inf
+    expected = shares * totals
+    ratios = ((counts - expected) ** 2 / np.maximum(expected, TINY)).sum(axis=0)[used] / freedom[
+        used
+    ]
+    frames, correlation = float(freedom[used].mean()) + 1, 0.0
+    for _ in range(8):
+        correlation, error = _correlation(totals[used], ratios, correlation)
+    return _dispersion(correlation, error / math.sqrt(frames - 1), frames)
+
+
+def _from_neighbours(counts: Floats, expected: Floats) -> float:
+    """r from the second differences in windows whose means are in proportion to `expected`."""
+    window = [3 if length >= 3 else 1 for length in counts.shape]
+    size = math.prod(window)
+    contrast = functools.reduce(np.kron, [[1, -2, 1] if n == 3 else [1] for n in window])
+    step = math.ceil((counts.size / _MOST_WINDOWS) ** (1 / max(window.count(3), 1)))
+    every = tuple(slice(None, None, step if n == 3 else 1) for n in window)
+    views = (np.lib.stride_tricks.sliding_window_view(a, window)[every] for a in (counts, expected))
+    members, shares = (view.reshape(-1, size).astype(float) for view in views)
+    used = (members.sum(axis=1) > 1) & (shares.min(axis=1) > 0)
+    if size == 1 or not used.any():
+        return math.inf
+    members, shares = members[used], shares[used]
+    totals = members.sum(axis=1)
+    means = shares * (totals / shares.sum(axis=1))[:, None]
+    ratios = (((members - means) / np.sqrt(means)) @ contrast) ** 2 / np.sum(np.square(contrast))
+
+    # Start from Poisson and widen, to find the least dispersion that explains the smooth windows.
+    rows, relative = np.arange(totals.size), members / means
+    columns = np.array([relative.argmin(axis=1), relative.argmax(axis=1)])
+    extremes, their_means = members[rows, columns], means[rows, columns]
+    allowed = correlation = 0.0
+    for _ in range(60):
+        deviance = _deviance(extremes, their_means, min(_dispersion(allowed, 0, size), 1e9))
+        smooth = deviance.max(axis=0) < _OUTLIER**2
+        if smooth.mean() < 0.2:
+            allowed = max(2 * allowed, 1 / float(np.median(totals)))
+            continue
+        correlation, error = _correlation(totals[smooth], ratios[smooth], correlation)
+        if correlation <= 1.02 * allowed:
+            overlap = (70 / 36) ** window.count(3) if step < 3 else 1  # windows share their pixels
+            return _dispersion(correlation, error * math.sqrt(overlap), size)
+        allowed = correlation
+    return _dispersion(allowed, 0, size)
+
+
+def _deviance(counts: Floats, means: Floats, dispersion: float) -> Floats:
+    spread = (counts + dispersion) * np.log1p((counts - means) / (means + dispersion))
+    return np.asarray(2 * (counts * np.log(np.maximum(counts, TINY) / means) - spread))
+
+
+def _correlation(totals: Floats, ratios: Floats, guess: float) -> tuple[float, float]:
+    """ρ by weighted least squares, and its standard error if the counts are Poisson."""
+    weights = (totals - 1) / (1 + (totals - 1) * guess) ** 2
+    scale = float(weights @ (totals - 1))
+    estimate = float(weights @ (ratios - 1)) / scale
+    return min(max(estimate, 0.0), 1.0), math.sqrt(2 * float(weights @ weights)) / scale
+
+
+def _dispersion(correlation: float, error: float, members: float) -> float:
+    correlation = _beyond_chance(correlation, error)
+    return max((1 / correlation - 1) / members, LEAST_DISPERSION) if correlation else math.inf
+
+
+def _beyond_chance(excess: float, error: float) -> float:
+    """0 up to three standard errors, and within 2% of `excess` from six."""
+    return excess * (1 - (3 * error / excess) ** 6) if excess > 3 * error else 0.0
+
+
+def _from_refitting(data: NegativeBinomial, operator: Operator, rng: np.random.Generator) -> float:
+    """The r whose simulated counts are as hard for any image to fit as the real ones are."""
+
+    def best_fit(likelihood: NegativeBinomial) -> tuple[Floats, float]:
+        problem = Problem(likelihood, operator, L1(operator.shape), 0.0)
+        signal = problem.signal(solve(problem, Control(1e-3, 400)).image)
+        return signal, 2 * likelihood.misfit(signal)
+
+    def simulated(dispersion: float) -> float:
+        drawn = replace(data, dispersion=dispersion).draw(signal, rng)
+        return best_fit(replace(drawn, dispersion=math.inf))[1]
+
+    signal, observed = best_fit(data)
+    poisson = simulated(math.inf)
+    excess = _beyond_chance(observed - poisson, 2 * math.sqrt(poisson + 10))
+    if excess == 0:
+        return math.inf
+    means = data.mean(signal)
+    dispersion = float(np.mean(means[means > 0])) * (poisson + 10) / excess
+    for _ in range(4):
+        ratio = (simulated(dispersion) - poisson) / excess
+        dispersion = max(dispersion * min(max(ratio, 0.2), 5), LEAST_DISPERSION)
+    return dispersion

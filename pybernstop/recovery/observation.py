@@ -1,0 +1,161 @@
+"""From a user's arrays to the likelihood and the forward model of each signal."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pybernstop._checks import (
+    Floats,
+    as_counts,
+    as_counts_and_trials,
+    as_finite,
+    as_number,
+    as_real,
+    as_whole,
+    broadcast,
+    check_size,
+    mask_of,
+    require,
+)
+from pybernstop.recovery.likelihoods import Binomial, Likelihood, NegativeBinomial
+from pybernstop.recovery.operators import Matrix, Operator
+
+
+class Pixels(NamedTuple):
+    """Checked arrays of one shape. An ignored pixel has no counts and no exposure (or trials)."""
+
+    counts: NDArray[Any]
+    exposure: NDArray[Any]
+    background: NDArray[Any]
+
+
+class Observation(NamedTuple):
+    """One signal's data, scaled for the solvers: the user's image is `unit` times theirs."""
+
+    likelihood: Likelihood
+    operator: Operator
+    unit: float = 1.0
+
+
+def as_pixels(
+    counts: ArrayLike,
+    trials: ArrayLike | None = None,
+    exposure: ArrayLike | None = None,
+    background: ArrayLike = 0.0,
+    mask: ArrayLike | None = None,
+) -> Pixels:
+    """Check everything that is given pixel by pixel, naming the first value that is wrong."""
+    shape = as_real("counts", counts).shape
+    ignored = mask_of(counts)
+    if mask is not None:
+        flags = broadcast("mask", as_real("mask", mask), shape)
+        require("mask", flags, (flags == 0) | (flags == 1), "True or False")
+        ignored = ignored | (flags != 0)
+    for name, values in (("trials", trials), ("exposure", exposure), ("background", background)):
+        if mask_of(values).any():
+            ignored = ignored | broadcast(name, mask_of(values), shape)
+
+    def rates(name: str, values: ArrayLike) -> Floats:
+        array = as_real(name, values)
+        broadcast(name, array, shape)
+        array = as_finite(name, np.where(ignored, 0, array) if ignored.any() else array)
+        require(name, array, array >= 0, "non-negative")
+        return broadcast(name, array, shape)
+
+    offset = rates("background", background)
+    if trials is not None:
+        require("background", offset, offset < 1, "a probability below 1 when trials are given")
+        return Pixels(*as_counts_and_trials(counts, trials, ignored), offset)
+    detections = as_counts("counts", counts, ignored)
+    gain = rates("exposure", 1.0 if exposure is None else exposure)
+    if not gain.all():
+        detections = detections * (gain > 0)
+    return Pixels(detections, gain, offset)
+
+
+def as_dispersion(dispersion: object) -> float:
+    """A positive number, which may be infinite."""
+    if isinstance(dispersion, float | np.floating) and dispersion == math.inf:
+        return math.inf
+    return as_number("dispersion", dispersion, positive=True)
+
+
+def as_psf(psf: ArrayLike, dimensions: int) -> Floats:
+    """A checked point-spread function that sums to 1."""
+    kernel = as_finite("psf", psf)
+    while kernel.ndim > dimensions and kernel.shape[0] == 1:
+        kernel = kernel[0]
+    if kernel.ndim != dimensions:
+        raise ValueError(
+            f"psf has {kernel.ndim} dimensions but a signal has {dimensions}: say which axes of "
+            "counts form one signal with axes="
+        )
+    # What a Fourier transform leaves in the tails of a computed PSF is not a negative entry.
+    require("psf", kernel, kernel >= -1e-14 * kernel.max(), "non-negative (clip a measured one)")
+    if not kernel.any():
+        raise ValueError("psf is 0 everywhere")
+    long = [axis for axis, length in enumerate(kernel.shape) if length > 2]
+    peaks = np.argwhere(kernel == kernel.max())[:, long]
+    if long and ((peaks == 0) | (peaks == np.take(kernel.shape, long) - 1)).all():
+        warnings.warn(
+            "psf peaks in a corner, but its centre is taken to be at index size // 2, so the image "
+            "will be shifted; if it is laid out for an FFT, apply numpy.fft.fftshift first",
+            stacklevel=4,
+        )
+    kernel = np.maximum(kernel / kernel.max(), 0)
+    return np.asarray(kernel / kernel.sum())
+
+
+def as_matrix(operator: Any, shape: int | Sequence[int] | None, counts: tuple[int, ...]) -> Matrix:
+    """A checked dense or sparse matrix or linear operator, scaled so that its rows average 1."""
+    if hasattr(operator, "tocsr"):
+        operator = operator.tocsr().astype(np.float64)
+        entries = operator.data
+        require("operator.data", entries, np.isfinite(entries) & (entries >= 0), "non-negative")
+    elif not hasattr(operator, "rmatvec"):
+        operator = as_finite("operator", operator)
+        require("operator", operator, operator >= 0, "non-negative")
+    if len(operator.shape) != 2 or operator.shape[0] != math.prod(counts):
+        raise ValueError(
+            f"operator has shape {operator.shape}, but needs one row for each of the "
+            f"{math.prod(counts):,} counts"
+        )
+    columns = operator.shape[1]
+    if shape is None:  # PyLops knows the image's shape; a square operator is taken to keep it
+        shape = getattr(operator, "dims", ())
+        if len(shape) < 2:
+            shape = counts if math.prod(counts) == columns else columns
+    lengths = tuple(as_whole("shape", n, least=1) for n in np.atleast_1d(shape).tolist())
+    check_size("shape", lengths)
+    if math.prod(lengths) != columns or not 1 <= len(lengths) <= 3:
+        raise ValueError(
+            f"shape is {lengths}, but must have one to three axes and one pixel for each of the "
+            f"operator's {columns:,} columns"
+        )
+    return Matrix.normalised(operator, lengths, counts)
+
+
+def observe(pixels: Pixels, binomial: bool, dispersion: float, operator: Operator) -> Observation:
+    """The data of one signal. A count that no pixel contributes to says nothing, and is ignored."""
+    counts, exposure = (np.array(values, np.float64, order="C") for values in pixels[:2])
+    background: float | Floats = float(pixels.background.max())
+    if background != pixels.background.min():
+        background = np.array(pixels.background, order="C")
+    likelihood: Likelihood = Binomial(counts, exposure, background)
+    if not binomial:
+        likelihood = NegativeBinomial(counts, exposure, background, dispersion)
+    if not np.all(operator.reach > 0):
+        likelihood = likelihood.only(operator.reach > 0)
+    unit = operator.scale if isinstance(operator, Matrix) else 1.0
+    if not binomial and likelihood.exposure.any():
+        brightest = float(likelihood.exposure.max())
+        likelihood = replace(likelihood, exposure=likelihood.exposure / brightest)
+        unit /= brightest
+    return Observation(likelihood, operator, unit)

@@ -1,0 +1,118 @@
+"""Non-local filtering of counts, with each pixel's own noise variance.
+
+A first pass thresholds the spectra of groups of similar patches, as BM3D does. Its result is the
+pilot for passes that regress each patch on its group, as NL-Ridge does (Herbreteau and Kervrann).
+Nothing stabilises the variance: the filters are linear in the counts, and are told the variance.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop.recovery import fista
+from pybernstop.recovery.grid import Grid
+from pybernstop.recovery.grouping import Pass, collaborate
+from pybernstop.recovery.iteration import ROUGH, Control, Solution
+from pybernstop.recovery.likelihoods import TINY, Likelihood
+from pybernstop.recovery.method import Method
+from pybernstop.recovery.operators import Operator
+from pybernstop.recovery.penalised import quick_image
+from pybernstop.recovery.smoothing import blurred, box_mean
+
+THRESHOLD = Pass(side=8, members=16, step=4, reach=16, noise=2.8**2)
+COARSE = Pass(side=11, members=64, step=7, reach=16, noise=0.9)
+FINE = Pass(side=5, members=32, step=4, reach=10, noise=0.8)
+
+
+class Patch(Method):
+    """Thresholding, then the mean of two regressions. The weight scales the noise variance."""
+
+    def fit(
+        self,
+        likelihood: Likelihood,
+        operator: Operator,
+        weight: float,
+        control: Control,
+        start: Solution | None = None,
+    ) -> Solution:
+        if weight == 0 or not likelihood.counts.any():
+            return Solution(likelihood.pointwise())
+        noisy = NoisySignal(likelihood, control.workers, weight=weight)
+        pilot = noisy.thresholded()
+        image = 0.65 * noisy.regressed(pilot, COARSE) + 0.35 * noisy.regressed(pilot, FINE)
+        return Solution(np.clip(image, 0, likelihood.upper))
+
+
+class NoisySignal:
+    """The counts as `values`: the signal, plus noise of zero mean and known variance.
+
+    k/m will not do. It is biased where the trials depend on the outcomes, and wild where they are
+    few. With a rough `guess` g and the trials m̄ that such a pixel gets, g + (k − m·g)/m̄ is neither.
+    """
+
+    def __init__(
+        self, likelihood: Likelihood, workers: int, guess: Floats | None = None, weight: float = 1.0
+    ):
+        self.likelihood, self.workers, self.weight = likelihood, workers, weight
+        gain = likelihood.gain
+        self.gain: float | Floats = float(gain.max())
+        if gain.min() == self.gain:
+            self.values = (likelihood.counts - likelihood.baseline) / self.gain
+        else:
+            guess = quick_image(likelihood, workers) if guess is None else guess
+            self.gain = _usual_gain(likelihood, workers)
+            self.values = guess + (likelihood.counts - likelihood.mean(guess)) / self.gain
+        self._variance = float(np.mean(self.variance(np.array(likelihood.typical))))
+        # The counts that an ordinary pixel would need, were they Poisson, to be as well known.
+        self._strength = likelihood.typical**2 / self._variance
+        # Neighbouring patches look alike because they share their noise. A little fresh noise in
+        # the guide spreads a group over the window, so that its noise averages out.
+        self._dither = np.random.default_rng(0).standard_normal(gain.shape, np.float32)
+
+    def variance(self, signal: Floats) -> Floats:
+        typical = self.likelihood.typical
+        level = (np.clip(signal, 0, self.likelihood.upper) + 0.02 * typical) / 1.02
+        return self.likelihood.unit_variance(level) / self.gain
+
+    def thresholded(self) -> Floats:
+        """The first pass. With few counts, it matches on a blurred copy and cuts higher."""
+        sparseness = 1 / math.sqrt(self._strength)
+        likeness = blurred(self.values, min(0.55 * sparseness, 1.2))
+        settings = THRESHOLD._replace(noise=THRESHOLD.noise * (1 + 0.15 * min(sparseness**2, 5)))
+        guide = self._guide(likeness, 0.3 * min(sparseness, 1))
+        return self._filtered(box_mean(self.values, 3), guide, None, settings)
+
+    def regressed(self, pilot: Floats, settings: Pass) -> Floats:
+        """A later pass, which takes `pilot` for the truth."""
+        return self._filtered(pilot, self._guide(pilot, 0.2), pilot, settings)
+
+    def _guide(self, signal: Floats, dither: float) -> Floats:
+        """`signal` on a scale where the noise is about 1 at every brightness."""
+        counts = np.maximum(signal, 0) * (self._strength / self.likelihood.typical)
+        return np.asarray(
+            2 * np.sqrt(counts + 0.5 * min(self._strength, 1)) + dither * self._dither
+        )
+
+    def _filtered(
+        self, level: Floats, guide: Floats, pilot: Floats | None, settings: Pass
+    ) -> Floats:
+        # About the mean and in units of the noise, any signal fits single precision.
+        mean, unit = self.likelihood.typical, math.sqrt(self._variance)
+        variance = self.variance(level) * (min(max(self.weight, 1e-9), 1e9) / self._variance)
+        pilot = None if pilot is None else (pilot - mean) / unit
+        values = (self.values - mean) / unit
+        return mean + unit * collaborate(values, variance, guide, pilot, settings, self.workers)
+
+
+def _usual_gain(likelihood: Likelihood, workers: int) -> Floats:
+    """The gain, smoothed wherever it varies no more than stopping on the counts could make it."""
+    gain, seen = likelihood.gain, likelihood.gain > 0
+    around = box_mean(gain, 5) / np.maximum(box_mean(1.0 * seen, 5), TINY)
+    filled = np.where(seen, gain, np.where(around > 1e-6 * gain.mean(), around, gain[seen].mean()))
+    masses = np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))
+    control = ROUGH.with_workers(workers)
+    usual = np.exp(fista.denoise(np.log(filled), masses, 1.5, Grid(gain.shape), control).image)
+    return np.asarray(usual * box_mean(filled / usual, 15))

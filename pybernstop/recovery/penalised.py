@@ -1,0 +1,93 @@
+"""The methods that return the plain minimiser of a likelihood plus a penalty."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop.recovery.iteration import ROUGH, Control, Solution
+from pybernstop.recovery.likelihoods import TINY, LeastSquares, Likelihood
+from pybernstop.recovery.method import Method, gradient_noise
+from pybernstop.recovery.operators import Identity, Operator, Padded
+from pybernstop.recovery.penalties import L1, TotalVariation, WaveletL1
+from pybernstop.recovery.problem import Problem
+from pybernstop.recovery.solve import solve
+from pybernstop.recovery.wavelets import WaveletBasis
+
+
+class Penalised(Method):
+    """Likelihood + weight·penalty. A useful weight is about the noise in the gradient."""
+
+    degree, growth = 1, 0.5
+
+    @abstractmethod
+    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem: ...
+
+    def fit(
+        self,
+        likelihood: Likelihood,
+        operator: Operator,
+        weight: float,
+        control: Control,
+        start: Solution | None = None,
+    ) -> Solution:
+        return solve(self.problem(likelihood, operator, weight), control, start, self.solver)
+
+    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
+        return 0.6 * gradient_noise(likelihood, operator)
+
+    def objective(
+        self, likelihood: Likelihood, operator: Operator, weight: float, image: Floats
+    ) -> float:
+        return self.problem(likelihood, operator, weight).excess(image) + likelihood.perfect
+
+
+class TV(Penalised):
+    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
+        return Problem(likelihood, operator, TotalVariation(operator.shape), weight)
+
+
+class Sparse(Penalised):
+    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
+        return Problem(likelihood, operator, L1(operator.shape), weight)
+
+
+class Wavelet(Penalised):
+    """Its image is padded with free pixels, to a shape that the basis can halve."""
+
+    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
+        basis = WaveletBasis(self.wavelet, operator.shape)
+        if basis.shape != operator.shape:
+            operator = Padded(operator, basis.shape)
+        return Problem(likelihood, operator, WaveletL1(basis), weight)
+
+
+class LogTV(TV):
+    """TV on log μ or logit p. Its minimiser is that of Σ m/2·(p − k/m)² + weight·TV(p)."""
+
+    degree = 0
+
+    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
+        return super().problem(LeastSquares.like(likelihood), operator, weight)
+
+    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
+        variance = likelihood.gain * likelihood.unit_variance(np.array(likelihood.typical))
+        return 0.6 * float(np.sqrt(variance.mean()))
+
+    def objective(
+        self, likelihood: Likelihood, operator: Operator, weight: float, image: Floats
+    ) -> float:
+        link = np.log(np.maximum(image, TINY))
+        if likelihood.upper == 1:
+            link -= np.log(np.maximum(1 - image, TINY))
+        penalty = TotalVariation(operator.shape).value(link)
+        return likelihood.misfit(image) + likelihood.perfect + weight * penalty
+
+
+def quick_image(likelihood: Likelihood, workers: int = 1) -> Floats:
+    """A rough signal that keeps its edges, and needs no search for a weight."""
+    method, direct = LogTV(), Identity(likelihood.counts.shape)
+    weight = method.first_weight(likelihood, direct)
+    return method.fit(likelihood, direct, weight, ROUGH.with_workers(workers)).image

@@ -1,0 +1,108 @@
+"""TV whose edges are weighted by the local noise, and spared where the image really jumps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop.recovery.iteration import ROUGH, Control, Solution
+from pybernstop.recovery.likelihoods import LeastSquares, Likelihood
+from pybernstop.recovery.method import Method
+from pybernstop.recovery.operators import Identity, Operator
+from pybernstop.recovery.penalties import TotalVariation
+from pybernstop.recovery.problem import Problem
+from pybernstop.recovery.smoothing import back_project, box_mean
+from pybernstop.recovery.solve import solve
+
+ROUNDS = 3
+_JUMP = 1.2  # a jump of this many standard deviations halves an edge's weight
+_FLOOR = 0.1  # of the mean level: the noise is taken to be at least that of this much signal
+
+
+class ReweightedTV(Method):
+    """Rounds of TV in which an edge weighs 1/(σ + |its jump in the last round|/1.2).
+
+    σ is the noise of a pixel there, so one weight, near 1, suits dark and bright parts alike, and
+    a jump well above the noise goes almost unpenalised.
+    """
+
+    tol = 1e-4
+
+    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
+        return 0.8
+
+    def fit(
+        self,
+        likelihood: Likelihood,
+        operator: Operator,
+        weight: float,
+        control: Control,
+        start: Solution | None = None,
+    ) -> Solution:
+        if not likelihood.counts.any():
+            return Solution(np.zeros(operator.shape))
+        early = replace(control, tol=max(control.tol, ROUGH.tol), report=None)
+        direct = isinstance(operator, Identity)
+        term = LeastSquares.like(likelihood) if direct else likelihood
+        image, iterations = None, 0
+        for later in range(ROUNDS - 1, -1, -1):
+            if direct:
+                pulls, noises = _direct_noise(likelihood, image)
+            else:
+                pulls, noises = _indirect_noise(likelihood, operator, image)
+            if image is not None:
+                for axis, (pull, noise) in enumerate(zip(pulls, noises, strict=True)):
+                    pull /= 1 + np.abs(np.diff(image, axis=axis)) / (_JUMP * noise)
+            scale = max(float(pull.max(initial=0)) for pull in pulls) or 1.0
+            penalty = TotalVariation(operator.shape, [pull / scale for pull in pulls])
+            problem = Problem(term, operator, penalty, weight * scale)
+            start = solve(problem, early if later else control, start, self.solver)
+            image, iterations = start.image, iterations + start.iterations
+        assert start is not None
+        return start._replace(iterations=iterations)
+
+
+def _on_edges(values: Floats) -> list[Floats]:
+    """For each axis, the mean of the pixels at the two ends of each edge."""
+    leads = [(slice(None),) * axis for axis in range(values.ndim)]
+    return [(values[*lead, 1:] + values[*lead, :-1]) / 2 for lead in leads]
+
+
+def _direct_noise(data: Likelihood, image: Floats | None) -> tuple[list[Floats], list[Floats]]:
+    """On each edge, the standard deviation of the counts, and of the signal that they give.
+
+    The data term is then least squares, as for "log-tv". Unlike the likelihood's own, its pull on
+    a pixel does not fade as the estimate rises, so it keeps the flux and needs no good first guess.
+    """
+    if image is None:
+        surplus, gain = box_mean(data.counts - data.baseline, 3), box_mean(data.gain, 3)
+        level = np.clip(surplus / np.maximum(gain, 1e-3 * data.gain.mean()), 0, data.upper)
+    else:
+        level, gain = image, data.gain
+    units = data.unit_variance(_raised(level, data))
+    floor = _FLOOR * float(np.mean(data.gain * data.unit_variance(np.array(data.typical))))
+    pulls = [np.sqrt(v + floor) for v in _on_edges(np.maximum(gain, 0) * data.unit_variance(level))]
+    return pulls, [unit / pull for unit, pull in zip(_on_edges(units), pulls, strict=True)]
+
+
+def _indirect_noise(
+    data: Likelihood, operator: Operator, image: Floats | None
+) -> tuple[list[Floats], list[Floats]]:
+    """On each edge, the noise in the likelihood's gradient, and in a pixel that was not blurred."""
+    image = back_project(data, operator) if image is None else image
+    if operator.averages:
+        information = operator.adjoint(data.gain) / data.unit_variance(_raised(image, data))
+    else:
+        signal = np.clip(operator.forward(image), 0, data.upper)
+        information = operator.adjoint(data.gain / data.unit_variance(_raised(signal, data)))
+    noises = _on_edges(
+        np.maximum(information, 0.01 * np.median(information[information > 0])) ** -0.5
+    )
+    spread = operator.noise_gain * np.sqrt(information.size / data.counts.size)
+    return [spread / noise for noise in noises], noises
+
+
+def _raised(level: Floats, data: Likelihood) -> Floats:
+    return (level + _FLOOR * data.typical) / (1 + _FLOOR)

@@ -1,0 +1,50 @@
+"""An array seen as a stack of independent signals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from pybernstop._threads import thread_map
+
+Outcome = TypeVar("Outcome")
+
+
+class Stack:
+    """Signals of one `shape` along the `axes` of an array, whose other axes have shape `outer`."""
+
+    def __init__(self, whole: tuple[int, ...], axes: int | Sequence[int] | None):
+        if not whole:
+            raise ValueError("expected an array of pixels, not a single number")
+        axes = range(-min(len(whole), 2), 0) if axes is None else axes
+        self.whole, self.axes = whole, normalize_axis_tuple(axes, len(whole), "axes")
+        if not 1 <= len(self.axes) <= 3:
+            raise ValueError(f"axes must name one, two or three axes, not {len(self.axes)}")
+        self.shape = tuple(whole[axis] for axis in self.axes)
+        self.outer = tuple(n for axis, n in enumerate(whole) if axis not in self.axes)
+        self.count = math.prod(self.outer)
+        self._last = tuple(range(-len(self.axes), 0))
+
+    def split(self, values: ArrayLike) -> NDArray[Any]:
+        """A view of `values` in which an index into `outer` picks one signal."""
+        return np.moveaxis(np.broadcast_to(values, self.whole), self.axes, self._last)
+
+    def join(self, signals: ArrayLike | Sequence[NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]:
+        """The signals, in the order of `map`, as one array laid out like the original."""
+        if isinstance(signals, Sequence) and len(signals) == 1:
+            signals = signals[0]  # saves a copy
+        array = np.asarray(signals, dtype).reshape(self.outer + self.shape)
+        return np.ascontiguousarray(np.moveaxis(array, self._last, self.axes))
+
+    def map(
+        self, function: Callable[[tuple[int, ...], int], Outcome], workers: int
+    ) -> list[Outcome]:
+        """`function` of each signal's index and of the threads that are left for it to use."""
+        threads = max(workers // self.count, 1)
+        indices = list(np.ndindex(self.outer))
+        return thread_map(lambda index: function(index, threads), indices, workers)

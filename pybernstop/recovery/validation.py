@@ -1,0 +1,144 @@
+"""Judging a signal by counts that it has not seen, and choosing settings that way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop._threads import thread_map
+from pybernstop.recovery.convolution import Convolution
+from pybernstop.recovery.grid import dot
+from pybernstop.recovery.iteration import ROUGH, Solution
+from pybernstop.recovery.likelihoods import TINY, Binomial, Likelihood
+from pybernstop.recovery.method import Method, unpadded
+from pybernstop.recovery.operators import Operator
+from pybernstop.recovery.penalised import quick_image
+from pybernstop.recovery.smoothing import box_mean, filtered
+
+PARTS = 5
+_ENOUGH_PIXELS = 45_000  # held-out pixels that settle a setting to a few hundredths of a dB
+SHARP = [0.03]
+
+
+class Fold:
+    """Most of the data for `training`, and the rest as an independent, noisy view of the signal.
+
+    The score is Σ w·m·(signal − k/m)² over the held-out k and m. Up to a constant, its mean is the
+    squared error, if each pixel's `weight` w is the inverse of the m that it can expect.
+    """
+
+    def __init__(self, training: Likelihood, held: Likelihood, operator: Operator, weight: Floats):
+        self.training, self.operator = training, operator
+        self._root = np.sqrt(weight * held.gain)
+        self._target = self._root * (held.counts - held.baseline) / np.maximum(held.gain, TINY)
+        self._expected = np.sqrt(weight * (held.gain + training.gain) / PARTS)
+        self._held, self._weight = held, weight
+
+    def signal_residual(self, signal: Floats) -> Floats:
+        return self._root * signal - self._target
+
+    def residual(self, image: Floats) -> Floats:
+        """That of the image's signal, with a blur undone as far as the noise allows."""
+        signal = self.operator.forward(unpadded(image, self.operator))
+        if not isinstance(self.operator, Convolution):
+            return self.signal_residual(signal)
+        # A blur hides the errors in fine detail, which count as much as any others.
+        surprise = self._held.mean(signal) - self._held.counts
+        scaled = surprise * self._weight / np.maximum(self._expected, TINY)
+        return filtered(scaled, (self.operator.power + SHARP[0]) ** -0.5)
+
+
+def make_folds(
+    data: Likelihood, operator: Operator, importance: float | Floats, rng: np.random.Generator
+) -> list[Fold]:
+    """As many folds as the size of the data calls for. `importance` weighs each pixel's error."""
+    if isinstance(data, Binomial) and data.until_detections:
+        weight = quick_image(
+            data
+        )  # trials go as 1/p, which neighbours' trials do not show at edges
+    else:
+        seen = box_mean(1.0 * (data.gain > 0), 7)
+        weight = seen / np.maximum(box_mean(data.gain, 7), 1e-9 * data.gain.mean())
+    weight = importance * np.maximum(weight, 0)
+    count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS)
+    return [Fold(*parts, operator, weight) for parts in islice(data.splits(PARTS, rng), count)]
+
+
+def choose_weight(
+    method: Method, folds: Sequence[Fold], workers: int
+) -> tuple[float, list[Floats]]:
+    """The weight for the whole of the data, and each fold's image at about that weight."""
+    first = method.first_weight(folds[0].training, folds[0].operator)
+    control = ROUGH.with_workers(max(workers // len(folds), 1))
+    starts: list[Solution | None] = [None] * len(folds)
+
+    def fit(index: int, factor: float) -> Floats:
+        fold = folds[index]
+        solution = method.fit(fold.training, fold.operator, first * factor, control, starts[index])
+        starts[index] = solution
+        return solution.image
+
+    factor, images = search(fit, [fold.residual for fold in folds], workers)
+    return first * factor * (1 - 1 / PARTS) ** -method.growth, images
+
+
+def search(
+    make: Callable[[int, float], Floats],
+    residuals: Sequence[Callable[[Floats], Floats]],
+    workers: int,
+) -> tuple[float, list[Floats]]:
+    """The factor, near 1, for which ``make(fold, factor)`` is best, and the best images tried."""
+    best: tuple[float, list[Floats]] = (np.inf, [])
+
+    def error(octaves: float) -> float:
+        nonlocal best
+        images = thread_map(lambda index: make(index, 2**octaves), range(len(residuals)), workers)
+        errors = [residual(image) for residual, image in zip(residuals, images, strict=True)]
+        total = sum(dot(values, values) for values in errors)
+        best = min(best, (total, images), key=lambda trial: trial[0])
+        return total
+
+    return 2 ** descend(error, 0.6), best[1]
+
+
+def descend(error: Callable[[float], float], stride: float, reach: float = 10.0) -> float:
+    """The minimum of `error` nearest 0: walk downhill, then fit a parabola to the last three."""
+    points = [0.0, stride]
+    values = [error(point) for point in points]
+    if values[1] > values[0]:
+        points, values, stride = points[::-1], values[::-1], -stride
+    while values[-1] <= values[-2]:
+        if abs(points[-1]) >= reach or (len(points) > 3 and values[-1] == values[-3]):
+            return points[-1]
+        points.append(points[-1] + stride * 1.3 ** max(len(points) - 4, 0))
+        values.append(error(points[-1]))
+    curvature, slope, _ = np.polyfit(points[-3:], np.subtract(values[-3:], values[-2]), 2)
+    return float(-slope / (2 * curvature))
+
+
+def best_shares(residuals: Sequence[Sequence[Floats]], least: float = 0.0) -> Floats:
+    """The shares, summing to 1 and none below `least`, of the blend with the smallest residual.
+
+    ``residuals[fold][candidate]``. Residuals are affine in the image, so they blend as it does.
+    """
+    from scipy.optimize import nnls
+
+    count = len(residuals[0])
+    gram, slope = np.zeros((count, count)), np.zeros(count)
+    for candidates in residuals:
+        rows = np.reshape(candidates, (count, -1))
+        mean = rows.mean(axis=0)
+        rows -= mean  # what all candidates share is mostly the held-out noise
+        gram += np.einsum("ik,jk", rows, rows)
+        slope += np.einsum("ik,k", rows, mean)
+    if not gram.any():
+        return np.full(count, 1 / count)
+    # Minimise sᵀGs + 2·slopeᵀs. A ridge keeps G definite, and a stiff spring holds the sum at 1.
+    scale = np.trace(gram)
+    root = np.linalg.cholesky(gram / scale + 1e-9 * np.eye(count) + 1e3)
+    target = np.linalg.solve(root, 1e3 - slope / scale) - least * root.T.sum(axis=1)
+    shares = least + nnls(root.T, target, maxiter=100 * count)[0]
+    return np.asarray(shares / shares.sum())
