@@ -1,0 +1,63 @@
+"""The command line: each command reads files, calls the library once and writes what it gives."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from pybernstop import __version__
+from pybernstop.cli import acquiring, demo, planning, reconstructing, rules
+from pybernstop.cli.command import say
+
+
+class _Group(click.Group):
+    """Ends every failure that a user can cause with one line and a non-zero exit."""
+
+    def main(self, *args: Any, **options: Any) -> NoReturn:
+        try:
+            status = super().main(*args, **{**options, "standalone_mode": False})
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            status = error.exit_code
+        except click.ClickException as error:
+            say("error", error.format_message())
+            status = error.exit_code
+        except click.Abort:
+            say("error", "interrupted")
+            status = 130
+        except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+            say("error", str(error) or "out of memory")
+            status = 1
+        sys.exit(status)
+
+
+@click.group(
+    cls=_Group,
+    commands=[
+        demo.demo,
+        rules.design,
+        rules.export,
+        planning.plan,
+        acquiring.simulate,
+        acquiring.simulate_counts,
+        acquiring.replay,
+        reconstructing.reconstruct,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="pybernstop")
+def main() -> None:
+    """Adaptive acquisition and reconstruction for imaging with very few photons.
+
+    Inputs are TIFF, PNG, .npy, .npz, text, MATLAB, HDF5 or PicoQuant PTU files. FILE:NAME picks one
+    of several arrays. Beside each output, OUTPUT.settings.json records how to repeat the run.
+
+    \b
+    Examples:
+      pybernstop demo -o demo
+      pybernstop reconstruct scan.ptu -o image.tif --plot image.png
+      pybernstop plan pilot.npz --plot plan.png
+      pybernstop design --pilot pilot.npz --budget 200 -o rule.json
+    """

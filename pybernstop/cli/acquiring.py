@@ -1,0 +1,104 @@
+"""The commands that make counts, from a scene or from recorded pulses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import pybernstop as bs
+from pybernstop import plots
+from pybernstop._checks import Integers
+from pybernstop.cli.command import Command, Outcome
+from pybernstop.cli.parameters import (
+    Source,
+    loaded,
+    number_or_source,
+    options_of,
+    signal_axes,
+    source,
+)
+from pybernstop.files.writing import SUFFIXES
+
+
+@click.command(cls=Command, writes=[".npz"])
+@click.argument("rule", type=source)
+@click.argument("scene", type=source)
+@options_of(
+    bs.simulate,
+    background=(number_or_source, "The probability of a stray detection. By default, the rule's."),
+    rng=(),
+    workers=(),
+)
+def simulate(rule: Source, scene: Source, **options: Any) -> Outcome:
+    """Acquire a SCENE of probabilities per pulse under a RULE.
+
+    The output holds counts and trials, which reconstruct and plan read together.
+
+    \b
+    Example:
+      pybernstop simulate rule.json scene.tif --rng 0 -o run.npz --plot run.png
+    """
+    saved, truth = bs.Rule.load(rule.path), scene.read()
+    return _outcome(truth.calibration, *bs.simulate(saved, truth.values, **loaded(options)))
+
+
+@click.command("simulate-counts", cls=Command, writes=SUFFIXES)
+@click.argument("scene", type=source)
+@options_of(
+    bs.simulate_counts,
+    dispersion=(float, "r, in variance = mean + mean^2 / r; inf is Poisson."),
+    exposure=(),
+    background=(number_or_source, "The mean count without any signal."),
+    psf=(),
+    boundary=(),
+    axes=(),
+    rng=(),
+)
+def simulate_counts(scene: Source, **options: Any) -> Outcome:
+    """Draw Poisson or negative-binomial counts from a SCENE.
+
+    \b
+    Example:
+      pybernstop simulate-counts scene.tif --psf psf.tif --dispersion 9 -o counts.tif
+    """
+    truth = scene.read()
+    options["axes"] = options["axes"] or signal_axes(truth)
+    return _outcome(truth.calibration, bs.simulate_counts(truth.values, **loaded(options)))
+
+
+@click.command(cls=Command, writes=[".npz"])
+@click.argument("rule", type=source)
+@click.argument("frames", type=source)
+@options_of(bs.replay, rng=(), workers=())
+def replay(rule: Source, frames: Source, **options: Any) -> Outcome:
+    """Apply a RULE to recorded pulses.
+
+    FRAMES is a PTU image, or an array of 0 and 1 with shape (pulses, ...). The output holds counts
+    and trials, which reconstruct and plan read together.
+
+    \b
+    Example:
+      pybernstop replay rule.json scan.ptu -o run.npz --plot run.png
+    """
+    saved = bs.Rule.load(rule.path)
+    recorded = frames.read(bs.read_pulses, max_pulses=max(saved.max_trials, 1))
+    axes, steps = recorded.calibration.axes, recorded.calibration.steps
+    within = {axis: step for axis, step in steps.items() if axis != axes[:1]}
+    calibration = bs.Calibration(axes[1:], within)
+    return _outcome(calibration, *bs.replay(saved, recorded.values, **options))
+
+
+def _outcome(like: bs.Calibration, counts: Integers, trials: Integers | None = None) -> Outcome:
+    summary = {"shape": counts.shape, "mean_counts": float(counts.mean())}
+    text = f"Shape {counts.shape}: {counts.mean():.6g} counts a pixel"
+    if trials is not None:
+        summary |= {"mean_trials": float(trials.mean()), "max_trials": int(trials.max())}
+        text += f", in {trials.mean():.6g} trials (from {trials.min()} to {trials.max()})"
+    return Outcome(
+        summary,
+        text,
+        lambda path: bs.write(path, counts, trials, like=like),
+        lambda axs: plots.plot_counts(counts, trials, axs=axs),
+        (1, 1 if trials is None else 2),
+    )

@@ -1,0 +1,162 @@
+"""The kinds of value that commands take, and options that mirror the library's."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+from pybernstop import Measurement, read
+from pybernstop.files.reading import FORMATS
+
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+INPUTS = "pybernstop.inputs"  # the key in click's context of the files read so far
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input file and, if it has several arrays, the name of one."""
+
+    path: Path
+    name: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path.absolute()}" + (f":{self.name}" if self.name else "")
+
+    def read(self, reader: Callable[..., Measurement] = read, **options: Any) -> Measurement:
+        """The array. Any further files that hold parts of it become inputs of the command."""
+        found = reader(self.path, self.name, **options)
+        click.get_current_context().meta[INPUTS].extend(found.sources)
+        return found
+
+
+def source(text: str | Source) -> Source:
+    """FILE or FILE:NAME."""
+    if isinstance(text, Source):
+        return text
+    path, name = Path(text), None
+    if not path.exists():
+        for colon in (index for index, letter in enumerate(text) if letter == ":"):
+            if Path(text[:colon]).suffix.lower() in FORMATS:
+                path, name = Path(text[:colon]), text[colon + 1 :]
+                break
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    return Source(path, name)
+
+
+def number_or_source(text: str) -> float | Source:
+    """One number for every pixel, or a file with one for each."""
+    try:
+        return float(text)
+    except ValueError:
+        return source(text)
+
+
+def number_or_auto(text: str) -> float | str:
+    """A number, which may be inf, or the word auto."""
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither a number nor auto") from None
+
+
+def whole_numbers(text: str) -> tuple[int, ...]:
+    """Whole numbers between commas."""
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise ValueError(f"{text!r} is not whole numbers between commas, such as 1,2") from None
+
+
+def loaded(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with each file replaced by its array."""
+    return {
+        name: value.read().values if isinstance(value, Source) else value
+        for name, value in options.items()
+    }
+
+
+def counts_and_trials(
+    counts: Source, trials: float | Source | None, *, required: bool = False
+) -> tuple[Measurement, Any]:
+    """What the file of counts holds, and the trials: those given, or else its own."""
+    found = counts.read()
+    if isinstance(trials, Source):
+        given = trials.read()
+        return found, given.values if given.trials is None else given.trials
+    if required and trials is None and found.trials is None:
+        raise ValueError(f"{counts.path} does not say how many pulses a pixel had: give --trials")
+    return found, found.trials if trials is None else trials
+
+
+def signal_axes(found: Measurement) -> tuple[int, int] | None:
+    """The axes that the file calls Y and X. None leaves the choice to the library."""
+    axes = found.calibration.axes
+    named = len(axes) == found.values.ndim and {"Y", "X"} <= set(axes)
+    return (axes.index("Y"), axes.index("X")) if named else None
+
+
+_METAVARS = {
+    source: "FILE",
+    number_or_source: "N|FILE",
+    number_or_auto: "N|auto",
+    whole_numbers: "I,J",
+    float: "X",
+    int: "N",
+    str: "NAME",
+}
+_SHARED = {
+    "trials": (number_or_source, "Pulses spent on each pixel. By default, those in the file."),
+    "exposure": (number_or_source, "The mean count is exposure * signal + background."),
+    "psf": (source, "A point-spread function, centred at index size // 2."),
+    "boundary": (str, "What the PSF sees outside the image: reflect or zero."),
+    "axes": (whole_numbers, "The 1 to 3 axes of one signal. By default Y and X, or the last two."),
+    "detection_cost": (float, "The further trials of the budget that a detection counts as."),
+    "max_trials": (int, "No pixel takes more trials than this."),
+    "workers": (int, "Threads. By default one for each core; the result is the same."),
+    "rng": (click.IntRange(0), "The seed of all random numbers. The record keeps it."),
+}
+
+
+def option(name: str, kind: Any = None, text: str = "", default: Any = None) -> Decorator:
+    """The option `name`. One that several commands share needs no `kind` or `text`."""
+    if kind is None:
+        kind, text = _SHARED[name]
+    flag = name.replace("_", "-")
+    return click.option(
+        f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}",
+        type=kind,
+        metavar=None if kind is bool else _METAVARS.get(kind, "N"),
+        default=default,
+        show_default=not callable(default),
+        help=text,
+    )
+
+
+def options_of(function: Callable[..., Any], **options: tuple[Any, str] | tuple[()]) -> Decorator:
+    """Options with the names and the defaults that they have in the library's `function`."""
+    parameters = inspect.signature(function).parameters
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for name, details in reversed(options.items()):
+            default = parameters[name].default
+            if name == "rng" and default is None:
+                default = _fresh_seed
+            kind, text = details or _SHARED[name]
+            command = option(name, kind, text, default)(command)
+        return command
+
+    return decorate
+
+
+def _fresh_seed() -> int:
+    """A seed that the record can hold, where the library would take fresh entropy."""
+    from secrets import randbits
+
+    return randbits(53)

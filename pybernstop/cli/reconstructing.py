@@ -1,0 +1,103 @@
+"""The command that turns counts into an image."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+import numpy as np
+
+import pybernstop as bs
+from pybernstop import plots
+from pybernstop.cli.command import Command, Outcome
+from pybernstop.cli.parameters import (
+    Source,
+    counts_and_trials,
+    loaded,
+    number_or_auto,
+    number_or_source,
+    options_of,
+    signal_axes,
+    source,
+    whole_numbers,
+)
+from pybernstop.files.writing import SUFFIXES
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MODEL = ("exposure", "background", "psf", "boundary", "mask", "axes")
+
+
+@click.command(cls=Command, writes=SUFFIXES)
+@click.argument("counts", type=source)
+@options_of(
+    bs.reconstruct,
+    trials=(),
+    method=(str, "auto, tv, log-tv, reweighted-tv, wavelet, l1 or patch."),
+    weight=(number_or_auto, "Multiplies the penalty; more is smoother. A number needs a --method."),
+    solver=(str, "auto or spiral."),
+    wavelet=(str, "A PyWavelets name."),
+    dispersion=(number_or_auto, "r, in variance = mean + mean^2 / r; inf is Poisson."),
+    exposure=(),
+    background=(number_or_source, "Stray counts or, with trials, their probability per pulse."),
+    psf=(),
+    boundary=(),
+    operator=(source, "A dense matrix with a row for each count and a column for each pixel."),
+    shape=(whole_numbers, "The shape of the image that --operator acts on."),
+    mask=(source, "1 where a pixel is to be ignored and filled from its neighbours."),
+    axes=(),
+    tol=(float, "The relative accuracy at which a solve stops."),
+    max_iter=(int, "The most iterations of a solve."),
+    workers=(),
+    rng=(),
+)
+def reconstruct(counts: Source, trials: float | Source | None, **options: Any) -> Outcome:
+    """Turn COUNTS into an image.
+
+    With trials, given or in the file, the image is a probability per pulse. Without, it is counts
+    per unit exposure. Each frame of a stack is reconstructed on its own.
+
+    \b
+    Examples:
+      pybernstop reconstruct scan.ptu -o image.tif --plot image.png
+      pybernstop reconstruct counts.csv --trials 200 -o image.tif
+      pybernstop reconstruct data.mat:counts --psf data.mat:psf -o image.npy
+      pybernstop reconstruct volume.tif --axes 0,1,2 --method tv --weight 0.5 -o image.tif
+    """
+    found, pulses = counts_and_trials(counts, trials)
+    options = loaded(options)
+    same_grid = options["operator"] is None
+    if same_grid:
+        options["axes"] = options["axes"] or signal_axes(found)
+    result = bs.reconstruct(found.values, pulses, progress=True, **options)
+    unit = "counts per unit exposure" if pulses is None else "probability per pulse"
+    summary = {"shape": result.image.shape, "unit": unit, **result.summary()}
+
+    def draw(axs: list[Axes]) -> None:
+        if same_grid:
+            model = {name: options[name] for name in _MODEL}
+            plots.plot_reconstruction(result, found.values, pulses, axs=axs, **model)
+        else:
+            plots.plot_image(result.image, ax=axs[0], title="result", label=unit)
+
+    return Outcome(
+        summary,
+        f"Shape {result.image.shape}, in {unit}\n{_choices(result)}",
+        lambda path: bs.write(path, result.image, like=found if same_grid else None),
+        draw,
+        (1, (3 if pulses is None else 4) if same_grid else 1),
+    )
+
+
+def _choices(result: bs.Reconstruction) -> str:
+    """What was used. For a stack, the range over its signals."""
+    facts = [f"Method {', '.join(np.unique(result.method))}"]
+    for name in ("weight", "dispersion"):
+        values = np.ravel(getattr(result, name)).astype(float)  # None becomes NaN
+        if (values := values[~np.isnan(values)]).size:
+            ends = dict.fromkeys(f"{end:.4g}" for end in (min(values), max(values)))
+            facts.append(f"{name} {' to '.join(ends)}")
+    facts.append("converged" if np.all(result.converged) else "NOT converged")
+    signals = np.size(result.converged)
+    return "; ".join(facts) + (f" ({signals} separate signals)" if signals > 1 else "")
