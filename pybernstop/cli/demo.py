@@ -30,8 +30,8 @@ _DARKEST, _RANGE, _PRIOR = 0.001, 0.1, bs.Beta(2, 152)
 def demo(budget: float, size: int, method: str, rng: int, workers: int | None) -> Outcome:
     """Compare fixed dwell, the optimal rule and Scan.
 
-    All three spend the same number of pulses on a phantom and are reconstructed alike. The figure shows the
-    truth, the images and where the pulses went.
+    All three spend the same number of pulses on a phantom and are reconstructed alike. The figure
+    shows the truth, the images and where the pulses went.
 
     \b
     Examples:
