@@ -92,7 +92,8 @@ def reconstruct(counts: Source, trials: float | Source | None, **options: Any) -
 
 def _choices(result: bs.Reconstruction) -> str:
     """What was used. For a stack, the range over its signals."""
-    facts = [f"Method {', '.join(np.unique(result.method))}"]
+    parts = (part for method in np.ravel(result.method) for part in method.split(" + "))
+    facts = [f"Method {' + '.join(dict.fromkeys(parts))}"]
     for name in ("weight", "dispersion"):
         values = np.ravel(getattr(result, name)).astype(float)  # None becomes NaN
         if (values := values[~np.isnan(values)]).size:
