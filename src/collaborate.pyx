@@ -241,8 +241,8 @@ cdef class Filter:
                 for row in range(members):
                     origin = self.groups[group, row]
                     scatter(&self.total[origin], values + row * width, zeros,
-                            1 / (kept * variance), &self.patch)
-                    self.weights[origin] += 1 / (kept * variance)
+                            <float>1 / kept, &self.patch)
+                    self.weights[origin] += <float>1 / kept
 
     def regress(self, const float[::1] pilot):
         """Replace each patch by the weighted mean of its group that would be best for `pilot`.
@@ -282,5 +282,5 @@ cdef class Filter:
                 for row in range(members):
                     origin = self.groups[group, row]
                     scatter(&self.total[origin], other + row * width, mean,
-                            1 / (energy[row] * level), &self.patch)
-                    self.weights[origin] += 1 / (energy[row] * level)
+                            1 / energy[row], &self.patch)
+                    self.weights[origin] += 1 / energy[row]

@@ -6,30 +6,56 @@ of the data they run with those settings, the `Recipe`.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
 from pybernstop.recovery.convolution import Convolution
-from pybernstop.recovery.finishing import deconvolved, reconciled
+from pybernstop.recovery.finishing import deconvolved, reconciled, with_right_flux
 from pybernstop.recovery.iteration import Control, Solution
 from pybernstop.recovery.likelihoods import Likelihood
 from pybernstop.recovery.method import Method
 from pybernstop.recovery.operators import Operator
-from pybernstop.recovery.patch import COARSE, FINE, NoisySignal
+from pybernstop.recovery.patch import NoisySignal
 from pybernstop.recovery.penalised import TV, Sparse
 from pybernstop.recovery.reweighted import ReweightedTV
 from pybernstop.recovery.smoothing import blurred
-from pybernstop.recovery.validation import Fold, best_shares, choose_weight, search
+from pybernstop.recovery.validation import Belief, Fold, best_shares, choose_weight, search
 
 TOL = 1e-3
 
-# For each step, a weight, a width or a number of iterations; or the shares of a blend.
-Recipe: TypeAlias = dict[str, float | dict[str, float]]
+# Every filter keeps a little of the noise, which small negative shares can take out again.
+_BELIEFS = {
+    "reweighted-tv": Belief(0.1, 0.4, -0.15),
+    "blur": Belief(0.08, 0.3, -0.15),
+    "patch-threshold": Belief(0.03, 0.15, -0.15),
+    "patch-fine": Belief(0.42, 0.3, -0.15),
+    "patch-coarse": Belief(0.4, 0.3, -0.15),
+    "counts": Belief(-0.03, 0.02, -0.15),
+}
+
+Outcome = TypeVar("Outcome")
 Images: TypeAlias = list[Floats]  # one for each data set
+Parts: TypeAlias = dict[str, Images]
+Maker: TypeAlias = Callable[[int, float], Floats]
+
+
+class Recipe(NamedTuple):
+    """For each step, a weight, a width or a number of iterations; for each blend, its shares."""
+
+    settings: dict[str, float]
+    blends: dict[str, dict[str, float]]
+
+    def describe(self) -> tuple[str, float, dict[str, float]]:
+        """The main parts of the image, the weight of reweighted TV, and all the parts' shares."""
+        blend = self.blends["image"]
+        ranked = sorted(blend, key=lambda part: -blend[part])
+        main = " + ".join(part for part in ranked if blend[part] > 0.1)
+        return main, self.settings["reweighted-tv"], blend
 
 
 def choose(folds: Sequence[Fold], workers: int) -> Recipe:
@@ -42,111 +68,102 @@ def choose(folds: Sequence[Fold], workers: int) -> Recipe:
 def follow(recipe: Recipe, data: Likelihood, operator: Operator, control: Control) -> Solution:
     """The image that `recipe` makes of the whole of the data."""
     run = _Following(recipe, data, operator, control)
-    image = reconciled(_steps(run)[0], data, operator)
-    return Solution(image, run.iterations, run.residual)
-
-
-def describe(recipe: Recipe) -> tuple[str, float, dict[str, float]]:
-    """The main parts of the final blend, the weight of reweighted TV, and all the shares."""
-    blend, weight = recipe["image"], recipe["reweighted-tv"]
-    assert isinstance(blend, dict)
-    assert isinstance(weight, float)
-    ranked = sorted(blend, key=lambda part: -blend[part])
-    return " + ".join(part for part in ranked if blend[part] > 0.1), weight, blend
+    return Solution(_steps(run)[0], run.iterations, run.residual)
 
 
 def _steps(run: _Run) -> Images:
     operator = run.operator
+    operators = [operator] * len(run.data)
     edges = run.fitted("reweighted-tv", ReweightedTV())
     if not operator.averages:  # the counts are no picture, so only a penalty can help
         others = {"tv": run.fitted("tv", TV()), "l1": run.fitted("l1", Sparse())}
-        return run.blended("image", {"reweighted-tv": edges, **others})
+        blend = run.blended("image", {"reweighted-tv": edges, **others}, signal=False)
+        return run.each(with_right_flux, blend, run.data, operators)
 
     sharp = run.each(operator.forward, edges)
-    noisy = [NoisySignal(*pair) for pair in zip(run.data, [run.threads] * 5, sharp, strict=False)]
+    noisy = run.each(lambda data, guess: NoisySignal(data, run.threads, guess), run.data, sharp)
     signals = {
         "reweighted-tv": sharp,
         "blur": run.tuned("blur", lambda i, width: blurred(noisy[i].values, width), 1.3),
         "patch-threshold": run.each(NoisySignal.thresholded, noisy),
     }
-    pilots = run.blended("pilot", signals)
-    for name, settings in (("patch-coarse", COARSE), ("patch-fine", FINE)):
-        signals[name] = run.each(NoisySignal.regressed, noisy, pilots, [settings] * len(noisy))
-    # Every filter keeps a little noise, which a small negative share of the counts takes out.
+    regressed = run.each(NoisySignal.regressed, noisy, run.blended("pilot", signals))
+    signals["patch-fine"], signals["patch-coarse"] = map(list, zip(*regressed, strict=True))
     signals["counts"] = [signal.values for signal in noisy]
     if not isinstance(operator, Convolution):
-        return run.blended("image", signals, least=-0.15)
+        return run.each(reconciled, run.blended("image", signals, _BELIEFS), noisy, operators)
 
-    clean = run.blended("signal", signals, least=-0.15)
-    images = {"reweighted-tv": edges}
-    for name, starts in (("deconvolved", [None] * len(edges)), ("deconvolved-tv", edges)):
-        images[name] = run.tuned(
-            name,
-            lambda i, steps, starts=starts: deconvolved(clean[i], operator, steps, starts[i]),  # type: ignore[misc]
-            6.0,
-            image=True,
+    clean = run.blended("signal", signals, _BELIEFS)
+
+    def sharpened(name: str, starts: Sequence[Floats | None]) -> Images:
+        return run.tuned(
+            name, lambda i, n: deconvolved(clean[i], operator, n, starts[i]), 6.0, signal=False
         )
-    return run.blended("image", images, image=True)
+
+    images = {
+        "reweighted-tv": edges,
+        "deconvolved": sharpened("deconvolved", [None] * len(edges)),
+        "deconvolved-tv": sharpened("deconvolved-tv", edges),
+    }
+    return run.each(reconciled, run.blended("image", images, signal=False), noisy, operators)
 
 
-class _Run:
-    """Steps applied to one or more data sets alike; subclasses say where settings come from."""
+class _Run(ABC):
+    """Steps applied to one or more data sets alike; subclasses say where settings come from.
+
+    A step makes either a `signal`, to be compared with the counts, or an image for the operator.
+    """
 
     def __init__(self, data: Sequence[Likelihood], operator: Operator, workers: int):
         self.data, self.operator, self.workers = data, operator, workers
         self.threads = max(workers // len(data), 1)
 
-    def each(self, function: Callable[..., Floats], *columns: Sequence[object]) -> Images:
+    def each(self, function: Callable[..., Outcome], *columns: Sequence[object]) -> list[Outcome]:
         rows = list(zip(*columns, strict=True))
         return thread_map(lambda row: function(*row), rows, self.workers)
 
+    @abstractmethod
     def fitted(self, name: str, method: Method) -> Images:
         """The images of a `method`."""
-        raise NotImplementedError
 
-    def tuned(
-        self, name: str, make: Callable[[int, float], Floats], first: float, image: bool = False
-    ) -> Images:
-        """``make(data set, setting)``, which is a signal unless it is an `image`."""
-        raise NotImplementedError
+    @abstractmethod
+    def tuned(self, name: str, make: Maker, first: float, signal: bool = True) -> Images:
+        """``make(data set, setting)``; a search for the setting begins at `first`."""
 
-    def shares(self, name: str, parts: dict[str, Images], least: float, image: bool) -> Floats:
-        raise NotImplementedError
+    @abstractmethod
+    def shares(self, name: str, parts: Parts, beliefs: list[Belief], signal: bool) -> Floats:
+        """The share of each of the `parts`."""
 
     def blended(
-        self, name: str, parts: dict[str, Images], least: float = 0.0, image: bool = False
+        self, name: str, parts: Parts, beliefs: dict[str, Belief] | None = None, signal: bool = True
     ) -> Images:
-        shares = self.shares(name, parts, least, image or not self.operator.averages)
+        expected = [beliefs[part] if beliefs else Belief(1 / len(parts)) for part in parts]
+        shares = self.shares(name, parts, expected, signal)
         return [np.einsum("i,i...", shares, images) for images in zip(*parts.values(), strict=True)]
 
 
 class _Choosing(_Run):
     def __init__(self, folds: Sequence[Fold], workers: int):
         super().__init__([fold.training for fold in folds], folds[0].operator, workers)
-        self.folds = folds
-        self.recipe: Recipe = {}
+        self.folds, self.recipe = folds, Recipe({}, {})
 
-    def _residuals(self, image: bool) -> list[Callable[[Floats], Floats]]:
-        return [fold.residual if image else fold.signal_residual for fold in self.folds]
+    def _residuals(self, signal: bool) -> list[Callable[[Floats], Floats]]:
+        return [fold.signal_residual if signal else fold.residual for fold in self.folds]
 
     def fitted(self, name: str, method: Method) -> Images:
-        self.recipe[name], images = choose_weight(method, self.folds, self.workers)
+        self.recipe.settings[name], images = choose_weight(method, self.folds, self.workers)
         return images
 
-    def tuned(
-        self, name: str, make: Callable[[int, float], Floats], first: float, image: bool = False
-    ) -> Images:
-        residuals = self._residuals(image)
+    def tuned(self, name: str, make: Maker, first: float, signal: bool = True) -> Images:
+        residuals = self._residuals(signal)
         factor, images = search(lambda i, factor: make(i, first * factor), residuals, self.workers)
-        self.recipe[name] = first * factor
+        self.recipe.settings[name] = first * factor
         return images
 
-    def shares(self, name: str, parts: dict[str, Images], least: float, image: bool) -> Floats:
-        folds = enumerate(self._residuals(image))
-        shares = best_shares(
-            [[residual(p[i]) for p in parts.values()] for i, residual in folds], least
-        )
-        self.recipe[name] = dict(zip(parts, shares.tolist(), strict=True))
+    def shares(self, name: str, parts: Parts, beliefs: list[Belief], signal: bool) -> Floats:
+        folds = zip(self._residuals(signal), zip(*parts.values(), strict=True), strict=True)
+        shares = best_shares([list(map(residual, images)) for residual, images in folds], beliefs)
+        self.recipe.blends[name] = dict(zip(parts, shares.tolist(), strict=True))
         return shares
 
 
@@ -156,23 +173,14 @@ class _Following(_Run):
         self.recipe, self.control = recipe, control
         self.iterations, self.residual = 0, 0.0
 
-    def _number(self, name: str) -> float:
-        setting = self.recipe[name]
-        assert isinstance(setting, float)
-        return setting
-
     def fitted(self, name: str, method: Method) -> Images:
-        solution = method.fit(self.data[0], self.operator, self._number(name), self.control)
+        solution = method.fit(self.data[0], self.operator, self.recipe.settings[name], self.control)
         self.iterations += solution.iterations
         self.residual = max(self.residual, solution.residual)
         return [solution.image]
 
-    def tuned(
-        self, name: str, make: Callable[[int, float], Floats], first: float, image: bool = False
-    ) -> Images:
-        return [make(0, self._number(name))]
+    def tuned(self, name: str, make: Maker, first: float, signal: bool = True) -> Images:
+        return [make(0, self.recipe.settings[name])]
 
-    def shares(self, name: str, parts: dict[str, Images], least: float, image: bool) -> Floats:
-        blend = self.recipe[name]
-        assert isinstance(blend, dict)
-        return np.array([blend[part] for part in parts])
+    def shares(self, name: str, parts: Parts, beliefs: list[Belief], signal: bool) -> Floats:
+        return np.array([self.recipe.blends[name][part] for part in parts])

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import Floats
 from pybernstop.recovery.convolution import Convolution
 from pybernstop.recovery.iteration import Control
-from pybernstop.recovery.likelihoods import TINY, NegativeBinomial
+from pybernstop.recovery.likelihoods import TINY, NegativeBinomial, count_deviance
 from pybernstop.recovery.observation import as_pixels
 from pybernstop.recovery.operators import Identity, Operator
 from pybernstop.recovery.penalties import L1
@@ -131,7 +131,7 @@ def _from_neighbours(counts: Floats, expected: Floats) -> float:
     extremes, their_means = members[rows, columns], means[rows, columns]
     allowed = correlation = 0.0
     for _ in range(60):
-        deviance = _deviance(extremes, their_means, min(_dispersion(allowed, 0, size), 1e9))
+        deviance = count_deviance(extremes, their_means, _dispersion(allowed, 0, size))
         smooth = deviance.max(axis=0) < _OUTLIER**2
         if smooth.mean() < 0.2:
             allowed = max(2 * allowed, 1 / float(np.median(totals)))
@@ -142,11 +142,6 @@ def _from_neighbours(counts: Floats, expected: Floats) -> float:
             return _dispersion(correlation, error * math.sqrt(overlap), size)
         allowed = correlation
     return _dispersion(allowed, 0, size)
-
-
-def _deviance(counts: Floats, means: Floats, dispersion: float) -> Floats:
-    spread = (counts + dispersion) * np.log1p((counts - means) / (means + dispersion))
-    return np.asarray(2 * (counts * np.log(np.maximum(counts, TINY) / means) - spread))
 
 
 def _correlation(totals: Floats, ratios: Floats, guess: float) -> tuple[float, float]:

@@ -95,7 +95,7 @@ class Job:
         data, operator, unit = self._observe(pixels, choices.dispersion)
         name, weight, blend = self.name, choices.weight or 0.0, {self.name: 1.0}
         if choices.recipe is not None:
-            name, weight, blend = auto.describe(choices.recipe)
+            name, weight, blend = choices.recipe.describe()
 
         def result(solution: Solution, objective: float | None = None) -> Reconstruction:
             image = unit * unpadded(solution.image, operator)

@@ -33,9 +33,9 @@ class KernelTerm(NamedTuple):
     upper: float
 
 
-def _log_ratio(observed: Floats, expected: Floats) -> float:
-    """Σ observed·log(observed/expected), with 0·log 0 = 0: huge where a count is impossible."""
-    return dot(observed, np.log(np.maximum(observed, TINY)) - np.log(np.maximum(expected, TINY)))
+def _log_ratio(observed: Floats, expected: Floats) -> Floats:
+    """observed·log(observed/expected), with 0·log 0 = 0: huge where a count is impossible."""
+    return observed * (np.log(np.maximum(observed, TINY)) - np.log(np.maximum(expected, TINY)))
 
 
 def _shares(
@@ -89,6 +89,10 @@ class Likelihood(ABC):
     @abstractmethod
     def misfit(self, signal: Floats) -> float:
         """The negative log-likelihood, less that of a perfect fit: half the deviance."""
+
+    def deviance(self, signal: Floats) -> Floats:
+        """Twice each pixel's share of the misfit."""
+        raise NotImplementedError
 
     @abstractmethod
     def unit_variance(self, signal: Floats) -> Floats:
@@ -178,12 +182,16 @@ class Binomial(Likelihood):
 
     @cached_property
     def perfect(self) -> float:
-        return -_log_ratio(self.counts, self.exposure) - _log_ratio(self.misses, self.exposure)
+        return -float(sum(_log_ratio(n, self.exposure).sum() for n in (self.counts, self.misses)))
 
     def misfit(self, signal: Floats) -> float:
         hit = np.log(np.maximum(self.background + (1 - self.background) * signal, TINY))
         miss = np.log1p(-np.minimum(signal, 1 - 2**-53)) + np.log1p(-self.background)
         return -dot(self.counts, hit) - dot(self.misses, miss) - self.perfect
+
+    def deviance(self, signal: Floats) -> Floats:
+        mean = self.mean(np.minimum(signal, 1))
+        return 2 * (_log_ratio(self.counts, mean) + _log_ratio(self.misses, self.exposure - mean))
 
     def unit_variance(self, signal: Floats) -> Floats:
         return (self.background + (1 - self.background) * signal) * (1 - signal)
@@ -270,6 +278,9 @@ class NegativeBinomial(Likelihood):
     def misfit(self, signal: Floats) -> float:
         return self._value(self.mean(signal)) - self.perfect
 
+    def deviance(self, signal: Floats) -> Floats:
+        return count_deviance(self.counts, self.mean(signal), self.dispersion)
+
     def unit_variance(self, signal: Floats) -> Floats:
         return (signal + self._offset) * (1 + self.mean(signal) / self.dispersion)
 
@@ -307,6 +318,14 @@ class NegativeBinomial(Likelihood):
 
     def draw(self, signal: Floats, rng: np.random.Generator) -> Self:
         return replace(self, counts=1.0 * draw_counts(self.mean(signal), self.dispersion, rng))
+
+
+def count_deviance(counts: Floats, mean: Floats, dispersion: float) -> Floats:
+    """Twice the log-likelihood that each count loses by having this `mean`, and not its own."""
+    spread = counts - mean
+    if dispersion < math.inf:
+        spread = (counts + dispersion) * np.log1p(spread / (mean + dispersion))
+    return 2 * (_log_ratio(counts, mean) - spread)
 
 
 def draw_counts(mean: Floats, dispersion: float, rng: np.random.Generator) -> Integers:

@@ -22,9 +22,9 @@ from pybernstop.recovery.operators import Operator
 from pybernstop.recovery.penalised import quick_image
 from pybernstop.recovery.smoothing import blurred, box_mean
 
-THRESHOLD = Pass(side=8, members=16, step=4, reach=16, noise=2.8**2)
-COARSE = Pass(side=11, members=64, step=7, reach=16, noise=0.9)
-FINE = Pass(side=5, members=32, step=4, reach=10, noise=0.8)
+THRESHOLD = Pass(side=7, members=16, step=3, reach=16, noise=2.8**2)
+FINE = Pass(side=6, members=64, step=5, reach=12, noise=0.85)
+COARSE = Pass(side=16, members=64, step=9, reach=12, noise=0.9)
 
 
 class Patch(Method):
@@ -41,9 +41,8 @@ class Patch(Method):
         if weight == 0 or not likelihood.counts.any():
             return Solution(likelihood.pointwise())
         noisy = NoisySignal(likelihood, control.workers, weight=weight)
-        pilot = noisy.thresholded()
-        image = 0.65 * noisy.regressed(pilot, COARSE) + 0.35 * noisy.regressed(pilot, FINE)
-        return Solution(np.clip(image, 0, likelihood.upper))
+        fine, coarse = noisy.regressed(noisy.thresholded())
+        return Solution(np.clip((fine + coarse) / 2, 0, likelihood.upper))
 
 
 class NoisySignal:
@@ -85,9 +84,11 @@ class NoisySignal:
         guide = self._guide(likeness, 0.3 * min(sparseness, 1))
         return self._filtered(box_mean(self.values, 3), guide, None, settings)
 
-    def regressed(self, pilot: Floats, settings: Pass) -> Floats:
-        """A later pass, which takes `pilot` for the truth."""
-        return self._filtered(pilot, self._guide(pilot, 0.2), pilot, settings)
+    def regressed(self, pilot: Floats) -> tuple[Floats, Floats]:
+        """The passes on small and on large patches, which take `pilot` for the truth."""
+        fine = self._filtered(pilot, self._guide(pilot, 0.2), pilot, FINE)
+        pilot = (pilot + fine) / 2
+        return fine, self._filtered(pilot, self._guide(pilot, 0.2), pilot, COARSE)
 
     def _guide(self, signal: Floats, dither: float) -> Floats:
         """`signal` on a scale where the noise is about 1 at every brightness."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,16 @@ from pybernstop.recovery.penalised import quick_image
 from pybernstop.recovery.smoothing import box_mean, filtered
 
 PARTS = 5
-_ENOUGH_PIXELS = 45_000  # held-out pixels that settle a setting to a few hundredths of a dB
+_ENOUGH_PIXELS = 70_000  # held-out pixels that settle a setting to a few hundredths of a dB
 SHARP = [0.03]
+
+
+class Belief(NamedTuple):
+    """What a candidate's share in a blend is expected to be, before any counts are seen."""
+
+    usual: float
+    spread: float = 1.0
+    least: float = 0.0
 
 
 class Fold:
@@ -63,7 +72,7 @@ def make_folds(
         seen = box_mean(1.0 * (data.gain > 0), 7)
         weight = seen / np.maximum(box_mean(data.gain, 7), 1e-9 * data.gain.mean())
     weight = importance * np.maximum(weight, 0)
-    count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS)
+    count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS if data.counts.mean() < 1 else 3)
     return [Fold(*parts, operator, weight) for parts in islice(data.splits(PARTS, rng), count)]
 
 
@@ -119,26 +128,29 @@ def descend(error: Callable[[float], float], stride: float, reach: float = 10.0)
     return float(-slope / (2 * curvature))
 
 
-def best_shares(residuals: Sequence[Sequence[Floats]], least: float = 0.0) -> Floats:
-    """The shares, summing to 1 and none below `least`, of the blend with the smallest residual.
+def best_shares(residuals: Sequence[Sequence[Floats]], beliefs: Sequence[Belief]) -> Floats:
+    """The most probable shares of a blend, given ``residuals[fold][candidate]``. They sum to 1.
 
-    ``residuals[fold][candidate]``. Residuals are affine in the image, so they blend as it does.
+    Residuals are affine in the image, so they blend as it does.
     """
     from scipy.optimize import nnls
 
-    count = len(residuals[0])
-    gram, slope = np.zeros((count, count)), np.zeros(count)
+    count = len(beliefs)
+    gram, slope, noise = np.zeros((count, count)), np.zeros(count), 0.0
+    usual, spread, least = np.transpose(beliefs)
     for candidates in residuals:
         rows = np.reshape(candidates, (count, -1))
-        mean = rows.mean(axis=0)
-        rows -= mean  # what all candidates share is mostly the held-out noise
+        common = np.einsum("i,ik", usual, rows)  # mostly the noise of the held-out counts
+        rows -= common
         gram += np.einsum("ik,jk", rows, rows)
-        slope += np.einsum("ik,k", rows, mean)
-    if not gram.any():
-        return np.full(count, 1 / count)
-    # Minimise sᵀGs + 2·slopeᵀs. A ridge keeps G definite, and a stiff spring holds the sum at 1.
+        slope += np.einsum("ik,k", rows, common)
+        noise += dot(np.einsum("ik,ik->k", rows, rows), common**2)
+    if noise == 0:
+        return np.asarray(usual)
+    # Over the change d from the usual shares, minimise dᵀGd + 2·slopeᵀd + noise·Σ(d/spread)².
     scale = np.trace(gram)
-    root = np.linalg.cholesky(gram / scale + 1e-9 * np.eye(count) + 1e3)
-    target = np.linalg.solve(root, 1e3 - slope / scale) - least * root.T.sum(axis=1)
+    curvature = (gram + np.diag(noise / scale / spread**2)) / scale
+    root = np.linalg.cholesky(curvature + 1e-9 * np.eye(count) + 1e3 * curvature.max())  # Σd = 0
+    target = root.T @ (usual - least) - np.linalg.solve(root, slope / scale)
     shares = least + nnls(root.T, target, maxiter=100 * count)[0]
     return np.asarray(shares / shares.sum())
