@@ -1,7 +1,9 @@
 """Adaptive acquisition and reconstruction for imaging with very few photons."""
 
 from pybernstop._version import __version__
+from pybernstop.acquisition.planning import Forecast, plan
 from pybernstop.acquisition.sampling import OutOfPulsesWarning, replay, simulate
+from pybernstop.acquisition.scan import Scan
 from pybernstop.files.measurement import Calibration, Measurement
 from pybernstop.files.reading import read, read_pulses
 from pybernstop.files.writing import write
@@ -23,16 +25,19 @@ __all__ = [
     "Calibration",
     "ConvergenceWarning",
     "Estimate",
+    "Forecast",
     "Measurement",
     "OutOfPulsesWarning",
     "Reconstruction",
     "Rule",
+    "Scan",
     "__version__",
     "design",
     "estimate",
     "fit_dispersion",
     "fit_prior",
     "oracle_allocation",
+    "plan",
     "prox_tv",
     "read",
     "read_pulses",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,13 +29,13 @@ def require(name: str, values: NDArray[Any], good: Booleans, expected: str) -> N
     raise ValueError(f"{name} must be {expected}, but {where} is {value}")
 
 
-def check_size(name: str, shape: tuple[int, ...]) -> None:
+def check_size(name: str, shape: tuple[int, ...], most: int = MAX_PIXELS) -> None:
     """Refuse a shape that is empty or larger than the library's limit."""
     size = math.prod(shape)
     if size == 0:
         raise ValueError(f"{name} is empty: its shape is {shape}")
-    if size > MAX_PIXELS:
-        raise ValueError(f"{name} has shape {shape}, more than the limit of {MAX_PIXELS:,} pixels")
+    if size > most:
+        raise ValueError(f"{name} has shape {shape}, more than the limit of {most:,} pixels")
 
 
 def as_real(name: str, values: ArrayLike) -> NDArray[Any]:
@@ -127,6 +127,16 @@ def as_whole(name: str, value: object, *, least: int = 0, most: int = MAX_COUNT)
     if not (number.is_integer() and least <= number <= most):
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value}")
     return int(number)
+
+
+def as_shape(shape: object, most: int = MAX_PIXELS) -> tuple[int, ...]:
+    """The one to three lengths of a signal that has at `most` so many pixels."""
+    given = shape if isinstance(shape, Iterable) else [shape]
+    lengths = tuple(as_whole("shape", length, least=1) for length in given)
+    if not 1 <= len(lengths) <= 3:
+        raise ValueError(f"shape must have one to three lengths, not {lengths}")
+    check_size("the signal", lengths, most)
+    return lengths
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -20,36 +20,26 @@ cdef vectorised multiply(
     float* restrict out, const float* restrict left, const float* restrict right,
     Py_ssize_t rows, Py_ssize_t inner, Py_ssize_t left_width, Py_ssize_t width,
 ) noexcept nogil:
-    """out = left[:, :inner] @ right[:inner], four rows and a tile of columns at a time."""
-    cdef float a[TILE]
-    cdef float b[TILE]
-    cdef float c[TILE]
-    cdef float d[TILE]
+    """out = left[:, :inner] @ right[:inner], two rows and a tile of columns at a time."""
+    cdef float upper[TILE]
+    cdef float lower[TILE]
     cdef const float* factors
     cdef const float* line
-    cdef float* target
     cdef Py_ssize_t row, column, k
     cdef int i
-    for row in range(0, rows, 4):
-        for column in range(0, width, 32):
+    for column in range(0, width, 32):
+        for row in range(0, rows, 2):
             for i in range(TILE):
-                a[i] = b[i] = c[i] = d[i] = 0
+                upper[i] = lower[i] = 0
             for k in range(inner):
                 factors, line = left + row * left_width + k, right + k * width + column
                 for i in range(TILE):
-                    a[i] += factors[0] * line[i]
-                    b[i] += factors[left_width] * line[i]
-                    c[i] += factors[2 * left_width] * line[i]
-                    d[i] += factors[3 * left_width] * line[i]
-            target = out + row * width + column
+                    upper[i] += factors[0] * line[i]
+                    lower[i] += factors[left_width] * line[i]
             for i in range(TILE):
-                target[i] = a[i]
+                out[row * width + column + i] = upper[i]
             for i in range(TILE):
-                target[width + i] = b[i]
-            for i in range(TILE):
-                target[2 * width + i] = c[i]
-            for i in range(TILE):
-                target[3 * width + i] = d[i]
+                out[(row + 1) * width + column + i] = lower[i]
 
 
 cdef vectorised keep_large(

@@ -32,9 +32,9 @@ TOL = 1e-3
 _BELIEFS = {
     "reweighted-tv": Belief(0.1, 0.4, -0.15),
     "blur": Belief(0.08, 0.3, -0.15),
-    "patch-threshold": Belief(0.03, 0.15, -0.15),
+    "patch-threshold": Belief(0.0, 0.15, -0.3),
     "patch-fine": Belief(0.42, 0.3, -0.15),
-    "patch-coarse": Belief(0.4, 0.3, -0.15),
+    "patch-coarse": Belief(0.43, 0.3, -0.15),
     "counts": Belief(-0.03, 0.02, -0.15),
 }
 
@@ -89,11 +89,11 @@ def _steps(run: _Run) -> Images:
     }
     regressed = run.each(NoisySignal.regressed, noisy, run.blended("pilot", signals))
     signals["patch-fine"], signals["patch-coarse"] = map(list, zip(*regressed, strict=True))
-    signals["counts"] = [signal.values for signal in noisy]
     if not isinstance(operator, Convolution):
+        signals["counts"] = [signal.values for signal in noisy]
         return run.each(reconciled, run.blended("image", signals, _BELIEFS), noisy, operators)
 
-    clean = run.blended("signal", signals, _BELIEFS)
+    clean = run.blended("signal", signals)  # no negative shares: deconvolution would amplify them
 
     def sharpened(name: str, starts: Sequence[Floats | None]) -> Images:
         return run.tuned(

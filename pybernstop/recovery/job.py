@@ -78,10 +78,15 @@ class Job:
             data = replace(data, dispersion=dispersion)
         if self.weight is not None or not data.counts.any():
             return Choices(dispersion, self.weight)
-        folds = make_folds(data, operator, importance, rng)
+        workers = self.control.workers
         if self.method is None:
-            return Choices(dispersion, recipe=auto.choose(folds, self.control.workers))
-        weight, _ = choose_weight(self.method, folds, self.control.workers)
+            recipe = auto.choose(make_folds(data, operator, importance, rng), workers)
+            return Choices(dispersion, recipe=recipe)
+        weight = self.method.known_weight(data, workers)
+        if weight is None:
+            weight, _ = choose_weight(
+                self.method, make_folds(data, operator, importance, rng), workers
+            )
         return Choices(dispersion, weight / unit**self.method.degree)
 
     def follow(

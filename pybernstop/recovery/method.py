@@ -41,6 +41,10 @@ class Method(ABC):
         """Where the search for the weight begins."""
         return 1.0
 
+    def known_weight(self, likelihood: Likelihood, workers: int) -> float | None:
+        """A good weight, if one can be had without a search."""
+        return None
+
     def objective(
         self, likelihood: Likelihood, operator: Operator, weight: float, image: Floats
     ) -> float | None:

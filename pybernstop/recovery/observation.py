@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pybernstop._checks import (
+    Booleans,
     Floats,
     as_counts,
     as_counts_and_trials,
     as_finite,
     as_number,
     as_real,
-    as_whole,
+    as_shape,
     broadcast,
-    check_size,
     mask_of,
     require,
 )
@@ -44,6 +44,13 @@ class Observation(NamedTuple):
     unit: float = 1.0
 
 
+def as_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Booleans:
+    """True where a pixel is to be ignored."""
+    flags = broadcast("mask", as_real("mask", False if mask is None else mask), shape)
+    require("mask", flags, (flags == 0) | (flags == 1), "True or False")
+    return np.asarray(flags != 0)
+
+
 def as_pixels(
     counts: ArrayLike,
     trials: ArrayLike | None = None,
@@ -53,11 +60,7 @@ def as_pixels(
 ) -> Pixels:
     """Check everything that is given pixel by pixel, naming the first value that is wrong."""
     shape = as_real("counts", counts).shape
-    ignored = mask_of(counts)
-    if mask is not None:
-        flags = broadcast("mask", as_real("mask", mask), shape)
-        require("mask", flags, (flags == 0) | (flags == 1), "True or False")
-        ignored = ignored | (flags != 0)
+    ignored = mask_of(counts) if mask is None else mask_of(counts) | as_mask(mask, shape)
     for name, values in (("trials", trials), ("exposure", exposure), ("background", background)):
         if mask_of(values).any():
             ignored = ignored | broadcast(name, mask_of(values), shape)
@@ -132,13 +135,9 @@ def as_matrix(operator: Any, shape: int | Sequence[int] | None, counts: tuple[in
         shape = getattr(operator, "dims", ())
         if len(shape) < 2:
             shape = counts if math.prod(counts) == columns else columns
-    lengths = tuple(as_whole("shape", n, least=1) for n in np.atleast_1d(shape).tolist())
-    check_size("shape", lengths)
-    if math.prod(lengths) != columns or not 1 <= len(lengths) <= 3:
-        raise ValueError(
-            f"shape is {lengths}, but must have one to three axes and one pixel for each of the "
-            f"operator's {columns:,} columns"
-        )
+    lengths = as_shape(shape)
+    if math.prod(lengths) != columns:
+        raise ValueError(f"shape is {lengths}, but the operator has {columns:,} columns")
     return Matrix.normalised(operator, lengths, counts)
 
 

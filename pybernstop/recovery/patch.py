@@ -20,7 +20,7 @@ from pybernstop.recovery.likelihoods import TINY, Likelihood
 from pybernstop.recovery.method import Method
 from pybernstop.recovery.operators import Operator
 from pybernstop.recovery.penalised import quick_image
-from pybernstop.recovery.smoothing import blurred, box_mean
+from pybernstop.recovery.smoothing import best_width, blurred, box_mean
 
 THRESHOLD = Pass(side=7, members=16, step=3, reach=16, noise=2.8**2)
 FINE = Pass(side=6, members=64, step=5, reach=12, noise=0.85)
@@ -29,6 +29,11 @@ COARSE = Pass(side=16, members=64, step=9, reach=12, noise=0.9)
 
 class Patch(Method):
     """Thresholding, then the mean of two regressions. The weight scales the noise variance."""
+
+    def known_weight(self, likelihood: Likelihood, workers: int) -> float:
+        # About 1 suits any scene with detail. The less of it the counts show, the more it pays to
+        # smooth, and the best width of a plain blur measures that at a hundredth of the cost.
+        return min(0.82 + (NoisySignal(likelihood, workers).best_width() / 4) ** 2, 30)
 
     def fit(
         self,
@@ -75,6 +80,11 @@ class NoisySignal:
         typical = self.likelihood.typical
         level = (np.clip(signal, 0, self.likelihood.upper) + 0.02 * typical) / 1.02
         return self.likelihood.unit_variance(level) / self.gain
+
+    def best_width(self) -> float:
+        """The width of the plain blur that would leave the least error."""
+        variance = self.variance(box_mean(self.values, 3)) * self.likelihood.gain / self.gain
+        return best_width(self.values, float(variance.mean()))
 
     def thresholded(self) -> Floats:
         """The first pass. With few counts, it matches on a blurred copy and cuts higher."""

@@ -10,6 +10,7 @@ from functools import reduce
 import numpy as np
 
 from pybernstop._checks import Floats
+from pybernstop.recovery.descent import descend
 from pybernstop.recovery.likelihoods import Likelihood
 from pybernstop.recovery.operators import Identity, Operator
 
@@ -27,10 +28,27 @@ def filtered(values: Floats, response: Floats) -> Floats:
     return np.asarray(idctn(response * dctn(values), overwrite_x=True))
 
 
+def _gaussian(shape: tuple[int, ...], width: float) -> Floats:
+    bends = (np.cos(np.pi / length * np.arange(length)) - 1 for length in shape)
+    return np.asarray(reduce(np.multiply.outer, [np.exp(width**2 * bend) for bend in bends]))
+
+
 def blurred(values: Floats, width: float) -> Floats:
     """A discrete Gaussian blur of standard deviation `width`, at one cost for any width."""
-    bends = (np.cos(np.pi / length * np.arange(length)) - 1 for length in values.shape)
-    return filtered(values, reduce(np.multiply.outer, [np.exp(width**2 * b) for b in bends]))
+    return filtered(values, _gaussian(values.shape, width))
+
+
+def best_width(values: Floats, variance: float) -> float:
+    """The blur of least squared error, by Stein's unbiased estimate, for noise of this `variance`."""
+    from scipy.fft import dctn
+
+    power = dctn(values, norm="ortho") ** 2
+
+    def risk(octaves: float) -> float:
+        kept = _gaussian(values.shape, 2**octaves)
+        return float(np.sum((1 - kept) ** 2 * power + 2 * variance * kept))
+
+    return float(2 ** descend(risk, 0.6))
 
 
 def back_project(likelihood: Likelihood, operator: Operator) -> Floats:

@@ -11,6 +11,7 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
 from pybernstop.recovery.convolution import Convolution
+from pybernstop.recovery.descent import descend
 from pybernstop.recovery.grid import dot
 from pybernstop.recovery.iteration import ROUGH, Solution
 from pybernstop.recovery.likelihoods import TINY, Binomial, Likelihood
@@ -20,8 +21,8 @@ from pybernstop.recovery.penalised import quick_image
 from pybernstop.recovery.smoothing import box_mean, filtered
 
 PARTS = 5
+_HIDDEN = 0.1  # detail that a blur leaves less of its power than this is not fully restored
 _ENOUGH_PIXELS = 70_000  # held-out pixels that settle a setting to a few hundredths of a dB
-SHARP = [0.03]
 
 
 class Belief(NamedTuple):
@@ -57,7 +58,7 @@ class Fold:
         # A blur hides the errors in fine detail, which count as much as any others.
         surprise = self._held.mean(signal) - self._held.counts
         scaled = surprise * self._weight / np.maximum(self._expected, TINY)
-        return filtered(scaled, (self.operator.power + SHARP[0]) ** -0.5)
+        return filtered(scaled, (self.operator.power + _HIDDEN) ** -0.5)
 
 
 def make_folds(
@@ -111,21 +112,6 @@ def search(
         return total
 
     return 2 ** descend(error, 0.6), best[1]
-
-
-def descend(error: Callable[[float], float], stride: float, reach: float = 10.0) -> float:
-    """The minimum of `error` nearest 0: walk downhill, then fit a parabola to the last three."""
-    points = [0.0, stride]
-    values = [error(point) for point in points]
-    if values[1] > values[0]:
-        points, values, stride = points[::-1], values[::-1], -stride
-    while values[-1] <= values[-2]:
-        if abs(points[-1]) >= reach or (len(points) > 3 and values[-1] == values[-3]):
-            return points[-1]
-        points.append(points[-1] + stride * 1.3 ** max(len(points) - 4, 0))
-        values.append(error(points[-1]))
-    curvature, slope, _ = np.polyfit(points[-3:], np.subtract(values[-3:], values[-2]), 2)
-    return float(-slope / (2 * curvature))
 
 
 def best_shares(residuals: Sequence[Sequence[Floats]], beliefs: Sequence[Belief]) -> Floats:

@@ -1,0 +1,56 @@
+"""The file in which a `Scan` is kept: an .npz archive, described in docs/scanning.md."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pybernstop._atomic import atomic_write
+from pybernstop._checks import Booleans, Floats, Integers
+
+FORMAT, VERSION = "pybernstop scan", 1
+_MOST_BYTES = 2**33  # above those of the largest scan
+
+
+class State(NamedTuple):
+    budget: float
+    min_trials: int
+    max_trials: int
+    mask: Booleans
+    background: Floats
+    seed: int
+    passes: int
+    asked: bool
+    counts: Integers
+    trials: Integers
+
+
+def write(path: str | os.PathLike[str], state: State) -> None:
+    with atomic_write(path) as stream:
+        np.savez(stream, format=FORMAT, version=VERSION, **state._asdict())
+
+
+def read(path: str | os.PathLike[str]) -> State:
+    """The arrays of a checkpoint, as yet unchecked but for the version and the seed."""
+    with Path(path).open("rb") as stream:
+        try:
+            with np.lib.npyio.NpzFile(stream) as archive:
+                if sum(member.file_size for member in archive.zip.infolist()) > _MOST_BYTES:
+                    raise ValueError("it is larger than any scan")
+                arrays = {name: np.asarray(values) for name, values in archive.items()}
+        except Exception as error:  # a damaged archive raises a dozen unrelated kinds
+            raise ValueError(f"it cannot be read as an .npz archive ({error})") from None
+    entries = {name: array if array.ndim else array.item() for name, array in arrays.items()}
+    if str(entries.get("format")) != FORMAT:
+        raise ValueError("it was not written by Scan.save")
+    if str(entries.get("version")) != str(VERSION):
+        raise ValueError(f"its version is {entries.get('version')}; a later pybernstop may read it")
+    if missing := [name for name in State._fields if name not in entries]:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+    state = State(*(entries[name] for name in State._fields))
+    if not (isinstance(state.seed, int) and state.seed >= 0 and isinstance(state.asked, bool)):
+        raise ValueError("seed must be a whole number, and asked true or false")
+    return state
