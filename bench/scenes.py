@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage, sparse
 
 import pybernstop as bs
 
@@ -88,6 +89,35 @@ def plant(trials=24):
     return Case(f"plant {trials}", pulses[:trials].sum(axis=0, dtype=np.int64), trials, error)
 
 
-def decibels(worse, better):
-    """How far the error `better` is below `worse`."""
-    return 10 * np.log10(worse / better)
+def gaussian(size, width):
+    """A square Gaussian PSF."""
+    profile = np.exp(-((np.arange(size) - size // 2) ** 2) / (2 * width**2))
+    return np.outer(profile, profile) / profile.sum() ** 2
+
+
+def blurred(name, mean, psf, seed, boundary="reflect", dispersion=np.inf):
+    """A 128×128 scene whose blurred counts have this `mean`, and those counts."""
+    truth = picture(name, 128)
+    mode = "constant" if boundary == "zero" else boundary
+    truth = truth * mean / ndimage.convolve(truth, psf, mode=mode).mean()
+    counts = bs.simulate_counts(truth, psf=psf, boundary=boundary, dispersion=dispersion, rng=seed)
+    return truth, counts
+
+
+def experiment(number, seed, dispersion=None):
+    """The truth, the counts and the forward model of Lu and Marcia's Experiment "I", "II" or "III"."""
+    if number != "I":
+        psf, own = gaussian(5, 1), np.inf if number == "II" else 9
+        truth, counts = blurred("phantom", 45.79, psf, seed, "zero", dispersion or own)
+        return truth, counts, {"psf": psf, "boundary": "zero"}
+    rng, unknowns, rows, terms = np.random.default_rng(seed), 100_000, 40_000, 40
+    truth = np.zeros(unknowns)
+    truth[rng.choice(unknowns, 1_500, replace=False)] = 1
+    places = np.repeat(np.arange(rows), terms), rng.integers(unknowns, size=rows * terms)
+    matrix = sparse.csr_array((np.full(rows * terms, 25.0), places), (rows, unknowns))
+    return truth, bs.simulate_counts(matrix @ truth, dispersion=1, rng=rng), {"operator": matrix}
+
+
+def percent_error(image, truth):
+    """The root-mean-square error, as a percentage of the truth's root mean square."""
+    return 100 * np.linalg.norm(image - truth) / np.linalg.norm(truth)

@@ -1,0 +1,190 @@
+"""The error of the default `reconstruct` and of each automatic choice, beside their peers."""
+
+import math
+
+import numpy as np
+from denoising_peers import anscombe_bm3d, best_blur, richardson_lucy
+from matplotlib.figure import Figure
+from report import OUT, best_weight, decibels, in_parallel, run, target
+from scenes import (
+    FURTHER,
+    STANDARD,
+    blurred,
+    cells,
+    error_against,
+    experiment,
+    gaussian,
+    measured,
+    percent_error,
+    plant,
+    scene,
+    simulated,
+)
+from scipy import signal, special
+
+import pybernstop as bs
+
+LEVELS = (0.2, 2, 20)  # mean counts a pixel
+METHODS = ("tv", "log-tv", "reweighted-tv", "wavelet", "patch")
+
+
+def _errors(make, *arguments):
+    case = make(*arguments)
+    ours = bs.reconstruct(case.counts, case.trials, workers=1).image
+    images = ours, anscombe_bm3d(case.counts, case.trials, threads=1), best_blur(case)
+    return case.name, case.counts.mean(), *map(case.error, images)
+
+
+def denoising():
+    """The default against Anscombe + BM3D and the best Gaussian blur."""
+    jobs = [(simulated, "phantom", 196)]
+    for name in STANDARD + FURTHER:
+        jobs += [(simulated, name, round(level / scene(name).mean())) for level in LEVELS]
+    if measured("cells") and measured("pulses"):
+        jobs += [(cells, frames) for frames in (0.025, 0.25, 1, 2)]
+        jobs += [(plant, pulses) for pulses in (6, 24, 64)]
+    rows = in_parallel(_errors, jobs)
+    print(f"  {'scene and dwell':18}{'counts':>7}{'MSE':>11}{'dB over BM3D':>14}{'over blur':>11}")
+    for name, level, ours, *peers in rows:
+        print(
+            f"  {name:18}{level:7.2f}{ours:11.4g}", *(f"{g:12.2f}" for g in decibels(peers, ours))
+        )
+    names, levels, ours, bm3d, blur = map(np.array, zip(*rows, strict=True))
+    for level in LEVELS:
+        near = abs(np.log10(levels / level)) < 0.5
+        gains = (decibels(peer, ours)[near].mean() for peer in (bm3d, blur))
+        print("  near {} counts: {:.2f} dB over BM3D, {:.2f} over the blur".format(level, *gains))
+    target("mean gain over BM3D, dB", decibels(bm3d, ours).mean(), at_least=0.5)
+    target("least gain over BM3D, dB", decibels(bm3d, ours).min(), at_least=-0.3)
+    target("least gain over the best blur, dB", decibels(blur, ours).min(), at_least=0)
+    for name, goal in {"cells 1": 1.60, "plant 24": 1.33e-4, "phantom 196": 1.0e-5}.items():
+        if name in names:
+            target(f"MSE on {name}", ours[names == name][0], at_most=goal)
+
+
+def _weight_losses(name, dwell):
+    truth = scene(name)
+    if dwell == "adaptive":
+        rule = bs.design(bs.Beta(2, 152), 58, scene=truth)
+    elif dwell == "first photon":
+        rule = bs.Rule.until_detections(1, max_trials=5000)
+    else:
+        rule = bs.Rule.fixed(dwell)
+    scan, error = bs.simulate(rule, truth, rng=0), error_against(truth)
+
+    def loss(method):
+        def fit(weight):
+            return bs.reconstruct(*scan, method=method, weight=weight, tol=1e-3, workers=1)
+
+        chosen = fit("auto")
+        _, least = best_weight(lambda weight: error(fit(weight).image), chosen.weight, 2.5)
+        return max(decibels(error(chosen.image), least), 0)
+
+    return [loss(method) for method in METHODS]
+
+
+def weights():
+    """Each method's automatic weight against its best: the worst loss over the scenes, in dB."""
+    groups = {"fixed": ((58, 196), 0.3), "adaptive": (["adaptive"], 0.7)}
+    groups["first photon"] = ["first photon"], 0.7
+    for label, (dwells, goal) in groups.items():
+        jobs = [(name, dwell) for name in STANDARD + FURTHER[:4] for dwell in dwells]
+        losses = np.array(in_parallel(_weight_losses, jobs))
+        for method, column in zip(METHODS, losses.T, strict=True):
+            worst = jobs[column.argmax()][0]
+            target(
+                f"{label}, {method} (mean {column.mean():.2f}; {worst})", column.max(), at_most=goal
+            )
+
+
+def _experiment_error(number, seed, options):
+    truth, counts, model = experiment(number, seed)
+    return percent_error(bs.reconstruct(counts, workers=1, **model, **options).image, truth)
+
+
+def _mean_error(number, **options):
+    return np.mean(in_parallel(_experiment_error, [(number, seed, options) for seed in range(5)]))
+
+
+def _over_richardson_lucy(name, mean, size, width):
+    psf = gaussian(size, width)
+    truth, counts = blurred(name, mean, psf, 0)
+    error = error_against(truth)
+    ours = bs.reconstruct(counts, psf=psf, workers=1).image
+    return decibels(error(richardson_lucy(counts, psf, error)), error(ours))
+
+
+def deblurring():
+    """The default with a PSF."""
+    target("Experiment II, RMSE %", _mean_error("II"), at_most=11.4)
+    target("Experiment III, RMSE %", _mean_error("III"), at_most=27)
+    names, settings = STANDARD[1:] + FURTHER, [(2, 5, 1), (20, 5, 1), (200, 5, 1), (20, 11, 2)]
+    gains = in_parallel(_over_richardson_lucy, [(name, *s) for name in names for s in settings])
+    print(f"  dB over Richardson-Lucy at (mean count, PSF size, PSF width) {settings}")
+    for name, row in zip(names, np.reshape(gains, (len(names), -1)), strict=True):
+        print(f"    {name:12}{row.round(2)}")
+    target("mean gain over Richardson-Lucy, dB", np.mean(gains), at_least=1)
+
+
+def xray():
+    """A fit to one Chandra observation predicts the other: Poisson deviance a pixel."""
+    if not measured("xray"):
+        return
+    data = np.load(measured("xray/chandra.npz"))
+    counts, psfs = data["counts"], data["psf"]
+    for own, other in ((0, 1), (1, 0)):
+
+        def deviance(image, own=own, other=other):
+            psf = np.pad(psfs[other] / psfs[other].sum(), [(0, 1), (0, 1)])
+            mean = signal.fftconvolve(np.pad(image, 24, "symmetric"), psf, "valid")
+            mean = np.maximum(mean, 1e-9) * counts[other].sum() / counts[own].sum()
+            return 2 * special.kl_div(counts[other], mean).mean()
+
+        peer = deviance(richardson_lucy(counts[own], psfs[own], deviance, 60))
+        for method in ("auto", "tv"):
+            result = bs.reconstruct(counts[own], psf=psfs[own], method=method)
+            target(f"observation {own}, {method}", deviance(result.image), at_most=peer)
+
+
+def dispersion():
+    """Estimates of r."""
+    for r in (2, 9, 30):
+        found = np.array([bs.fit_dispersion(experiment("III", seed, r)[1]) for seed in range(5)])
+        target(
+            f"r = {r}, found {found.round(1)}: worst error %",
+            100 * abs(found / r - 1).max(),
+            at_most=25,
+        )
+    errors = (_mean_error("II", method="tv", dispersion=r) for r in ("auto", math.inf))
+    target("cost of the automatic choice on Experiment II, dB", 2 * decibels(*errors), at_most=0.1)
+    if path := measured("cells/cells.tif"):
+        frames = bs.read(path).values
+        target("r of cells, all frames", bs.fit_dispersion(frames), at_least=50)
+        target("r of cells, one frame", bs.fit_dispersion(frames[0]), at_least=50)
+
+
+def picture():
+    """A comparison for the eye, saved as comparison.png."""
+    flat = np.full((128, 128), 0.02)
+    flat[40, 90] = 0.3
+    truths = {"phantom": scene("phantom", 128), "astronaut": scene("astronaut"), "source": flat}
+    figure = Figure(figsize=(10, 6.4), layout="constrained")
+    for row, truth in zip(figure.subplots(3, 5), truths.values(), strict=True):
+        counts, error = np.random.default_rng(0).binomial(100, truth), error_against(truth)
+        panels = {
+            "truth": truth,
+            "counts in 100 pulses": counts / 100,
+            "TV": bs.reconstruct(counts, 100, method="tv").image,
+            "Anscombe + BM3D": anscombe_bm3d(counts, 100),
+            "pybernstop": bs.reconstruct(counts, 100).image,
+        }
+        for ax, (title, image) in zip(row, panels.items(), strict=True):
+            ax.imshow(image, "gray", vmin=0, vmax=0.05 if truth is flat else 0.1)
+            label = "" if image is truth else f"MSE {error(image):.1e}"
+            ax.set(xticks=[], yticks=[], xlabel=label)
+            ax.set_title(title if truth is truths["phantom"] else "", fontsize=11)
+    figure.savefig(OUT / "comparison.png", dpi=90)
+
+
+if __name__ == "__main__":
+    run(__doc__, denoising, weights, deblurring, xray, dispersion, picture)

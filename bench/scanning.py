@@ -1,0 +1,158 @@
+"""What `Scan` gains over fixed dwell, and how well `plan` forecasts it."""
+
+import time
+
+import numpy as np
+from report import decibels, in_parallel, run, target
+from scenes import NATURAL, error_against, measured, plant_pulses, scene
+
+import pybernstop as bs
+
+PULSES = 100  # that the plant's record has for a pixel
+
+
+class Simulated:
+    """An instrument that looks at a known scene."""
+
+    max_trials = None
+
+    def __init__(self, name, seed, size=None):
+        self.truth = np.full((128, 128), 0.03) if name == "flat" else scene(name, size)
+        self.shape, self.error = self.truth.shape, error_against(self.truth)
+        self.rng = np.random.default_rng(seed)
+
+    def measure(self, before, extra):
+        return self.rng.binomial(extra, self.truth)
+
+    def follow(self, rule):
+        return bs.simulate(rule, self.truth, rng=self.rng)
+
+
+class Recorded:
+    """An instrument that plays back the plant's even pulses."""
+
+    max_trials = PULSES
+
+    def __init__(self):
+        self.pulses, self.error = plant_pulses()
+        self.shape = self.pulses.shape[1:]
+        self.totals = np.insert(self.pulses.cumsum(axis=0, dtype=np.uint8), 0, 0, axis=0)
+
+    def measure(self, before, extra):
+        ends = np.take_along_axis(self.totals, np.array([before, before + extra]), axis=0)
+        return ends[1] - ends[0]
+
+    def follow(self, rule):
+        return bs.replay(rule, self.pulses, rng=0)
+
+
+def _instrument(name, seed):
+    return Recorded() if name == "plant" else Simulated(name, seed)
+
+
+def _scanned(instrument, budget):
+    scan = bs.Scan(instrument.shape, budget, max_trials=instrument.max_trials, workers=1)
+    while (extra := scan.ask()) is not None:
+        scan.tell(instrument.measure(scan.trials, extra), extra)
+    return scan.counts, scan.trials
+
+
+def _error(name, budget, seed, adaptive):
+    instrument = _instrument(name, seed)
+    scan = _scanned(instrument, budget) if adaptive else instrument.follow(bs.Rule.fixed(budget))
+    return instrument.error(bs.reconstruct(*scan, workers=1).image)
+
+
+def _mean_error(name, budget, runs, adaptive=True):
+    return np.mean(in_parallel(_error, [(name, budget, seed, adaptive) for seed in range(runs)]))
+
+
+def phantom():
+    """Scan on the phantom, as the mean of 20 runs."""
+    for budget, goal in ((58, 1.3e-5), (196, 3.0e-6)):
+        target(f"MSE at {budget}", _mean_error("phantom", budget, 20), at_most=goal)
+
+
+def plant():
+    """Real pulses: the plant at 24 a pixel."""
+    if not measured("pulses"):
+        return
+    record = Recorded()
+    prior = bs.fit_prior(*record.follow(bs.Rule.fixed(PULSES)))
+    rules = {"fixed dwell": bs.Rule.fixed(24), str(prior): bs.design(prior, 24, max_trials=PULSES)}
+    for label, rule in rules.items():
+        scan = record.follow(rule)
+        errors = [record.error(bs.reconstruct(*scan, method=m).image) for m in ("tv", "auto")]
+        print(f"  {label}: spent {scan[1].mean():.2f}, MSE {errors[0]:.4g} (tv), {errors[1]:.4g}")
+    target("MSE of Scan", _error("plant", 24, 0, True), at_most=8.5e-5)
+
+
+def scenes():
+    """Scan against fixed dwell in dB, at 58 and 196 trials, as the mean of 6 runs (flat: 40)."""
+    gains = {}
+    for name in (*NATURAL, "flat"):
+        runs = 40 if name == "flat" else 6
+        errors = [[_mean_error(name, n, runs, adaptive) for n in (58, 196)] for adaptive in (0, 1)]
+        gains[name] = decibels(*errors)
+        print(f"  {name:12}{gains[name].round(2)}", flush=True)
+    target("mean over the natural scenes", np.mean([gains[n] for n in NATURAL]), at_least=0.5)
+    target("least", np.min(list(gains.values())), at_least=-0.1)
+
+
+def cost():
+    """The time of all the planning of a 512×512 scan, against one default reconstruct of it."""
+    start = time.perf_counter()
+    scan = _scanned(Simulated("camera", 0, 512), 100)
+    middle = time.perf_counter()
+    bs.reconstruct(*scan, workers=1)
+    target("ratio", (middle - start) / (time.perf_counter() - middle), at_most=1)
+
+
+def _forecast_and_outcome(name, budget):
+    instrument, runs = _instrument(name, 0), 1 if name == "plant" else 4
+    limit = instrument.max_trials or 30 * budget
+    pilot = instrument.follow(bs.Rule.fixed(budget))
+    forecast = bs.plan(*pilot, max_trials=limit, workers=1)
+
+    def spending(make, low, high):
+        """The rule ``make(x)`` that really spends the budget, by bisection on x."""
+        for _ in range(12):
+            middle = (low + high) / 2
+            spent = instrument.follow(make(middle))[1].mean()
+            low, high = (middle, high) if spent < budget else (low, middle)
+        return make(high)
+
+    prior, count = bs.fit_prior(*pilot), forecast.detections
+    rules = {
+        "fixed": bs.Rule.fixed(budget),
+        "until_detections": spending(
+            lambda x: bs.Rule.until_detections(count, max_trials=round(x)), budget, limit
+        ),
+        "optimal": spending(
+            lambda x: bs.design(prior, x, max_trials=limit), budget / 2, 2 * budget
+        ),
+    }
+    errors = {}
+    for strategy in forecast.gains:
+        rule = rules.get(strategy)
+        scans = (
+            instrument.follow(rule) if rule else _scanned(instrument, budget) for _ in range(runs)
+        )
+        errors[strategy] = np.mean(
+            [instrument.error(bs.reconstruct(*s, workers=1).image) for s in scans]
+        )
+    return {s: (gain, decibels(errors["fixed"], errors[s])) for s, gain in forecast.gains.items()}
+
+
+def forecasts():
+    """The gains that plan forecasts from one pilot, against those then measured, in dB."""
+    jobs = [("phantom", 58), ("phantom", 196), ("camera", 58), ("camera", 196)]
+    jobs = [("plant", 24)] * bool(measured("pulses")) + jobs
+    for job, gains in zip(jobs, in_parallel(_forecast_and_outcome, jobs), strict=True):
+        for strategy, (forecast, outcome) in list(gains.items())[1:]:
+            label = f"{job}, {strategy}: {forecast:.2f} against {outcome:.2f}"
+            target(label, abs(forecast - outcome), at_most=1)
+
+
+if __name__ == "__main__":
+    run(__doc__, phantom, plant, scenes, cost, forecasts)
