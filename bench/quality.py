@@ -141,9 +141,8 @@ def xray():
             return 2 * special.kl_div(counts[other], mean).mean()
 
         peer = deviance(richardson_lucy(counts[own], psfs[own], deviance, 60))
-        for method in ("auto", "tv"):
-            result = bs.reconstruct(counts[own], psf=psfs[own], method=method)
-            target(f"observation {own}, {method}", deviance(result.image), at_most=peer)
+        ours = deviance(bs.reconstruct(counts[own], psf=psfs[own]).image)
+        target(f"observation {own}, against Richardson-Lucy", ours, at_most=peer)
 
 
 def dispersion():

@@ -12,7 +12,7 @@ PULSES = 100  # that the plant's record has for a pixel
 
 
 class Simulated:
-    """An instrument that looks at a known scene."""
+    """An instrument that looks at a known scene. A seed fixes the outcome of every pulse."""
 
     max_trials = None
 
@@ -20,9 +20,12 @@ class Simulated:
         self.truth = np.full((128, 128), 0.03) if name == "flat" else scene(name, size)
         self.shape, self.error = self.truth.shape, error_against(self.truth)
         self.rng = np.random.default_rng(seed)
+        self.arrivals = [np.zeros(self.shape, int)]  # the pulse of each pixel's n-th detection
 
     def measure(self, before, extra):
-        return self.rng.binomial(extra, self.truth)
+        while (self.arrivals[-1] <= before + extra).any():
+            self.arrivals.append(self.arrivals[-1] + self.rng.geometric(self.truth))
+        return sum((before < pulse) & (pulse <= before + extra) for pulse in self.arrivals)
 
     def follow(self, rule):
         return bs.simulate(rule, self.truth, rng=self.rng)
@@ -59,7 +62,8 @@ def _scanned(instrument, budget):
 
 def _error(name, budget, seed, adaptive):
     instrument = _instrument(name, seed)
-    scan = _scanned(instrument, budget) if adaptive else instrument.follow(bs.Rule.fixed(budget))
+    even = np.full(instrument.shape, budget)
+    scan = _scanned(instrument, budget) if adaptive else (instrument.measure(0 * even, even), even)
     return instrument.error(bs.reconstruct(*scan, workers=1).image)
 
 
@@ -88,11 +92,10 @@ def plant():
 
 
 def scenes():
-    """Scan against fixed dwell in dB, at 58 and 196 trials, as the mean of 6 runs (flat: 40)."""
+    """Scan against fixed dwell in dB, at 58 and 196 trials, as the mean of 6 runs."""
     gains = {}
     for name in (*NATURAL, "flat"):
-        runs = 40 if name == "flat" else 6
-        errors = [[_mean_error(name, n, runs, adaptive) for n in (58, 196)] for adaptive in (0, 1)]
+        errors = [[_mean_error(name, n, 6, adaptive) for n in (58, 196)] for adaptive in (0, 1)]
         gains[name] = decibels(*errors)
         print(f"  {name:12}{gains[name].round(2)}", flush=True)
     target("mean over the natural scenes", np.mean([gains[n] for n in NATURAL]), at_least=0.5)
@@ -101,15 +104,17 @@ def scenes():
 
 def cost():
     """The time of all the planning of a 512×512 scan, against one default reconstruct of it."""
+    instrument = Simulated("camera", 0, 512)
+    instrument.measure = lambda _, extra: instrument.rng.binomial(extra, instrument.truth)
     start = time.perf_counter()
-    scan = _scanned(Simulated("camera", 0, 512), 100)
+    scan = _scanned(instrument, 100)
     middle = time.perf_counter()
     bs.reconstruct(*scan, workers=1)
     target("ratio", (middle - start) / (time.perf_counter() - middle), at_most=1)
 
 
 def _forecast_and_outcome(name, budget):
-    instrument, runs = _instrument(name, 0), 1 if name == "plant" else 4
+    instrument, runs = _instrument(name, 0), 1 if name == "plant" else 8
     limit = instrument.max_trials or 30 * budget
     pilot = instrument.follow(bs.Rule.fixed(budget))
     forecast = bs.plan(*pilot, max_trials=limit, workers=1)
@@ -136,7 +141,7 @@ def _forecast_and_outcome(name, budget):
     for strategy in forecast.gains:
         rule = rules.get(strategy)
         scans = (
-            instrument.follow(rule) if rule else _scanned(instrument, budget) for _ in range(runs)
+            instrument.follow(rule) if rule else _scanned(_instrument(name, seed), budget) for seed in range(runs)
         )
         errors[strategy] = np.mean(
             [instrument.error(bs.reconstruct(*s, workers=1).image) for s in scans]

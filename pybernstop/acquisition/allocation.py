@@ -33,7 +33,8 @@ def need(data: Binomial, budget: float, workers: int) -> Floats:
     noisy = NoisySignal(data, workers, sharp)
     width = noisy.best_width()
     smooth = blurred(noisy.values, max(width, 0.5))
-    level = np.clip((blurred(sharp, 0.7) + smooth) / 2, 0, 1)
+    sharp = (sharp + noisy.thresholded()) / 2
+    level = np.clip(0.3 * blurred(sharp, 0.7) + 0.7 * smooth, 0, 1)
     variance = data.unit_variance((level + 0.02 * data.typical) / 1.02)
     slopes = np.maximum(blurred(_squared_gradient((sharp + smooth) / 2), width), 0)
     detail = _VISIBLE * budget * slopes / variance

@@ -121,7 +121,7 @@ def plan(
 
     Examples
     --------
-    >>> pilot = np.random.default_rng(0).binomial(100, 0.05, (24, 24))
+    >>> pilot = np.random.default_rng(0).binomial(100, 0.05, (16, 16))
     >>> plan(pilot, 100).budgets.round()
     array([ 33., 100., 300.])
     """
@@ -136,17 +136,19 @@ def plan(
         budget = float(np.sum(pilot[1] + cost * pilot[0]) / np.count_nonzero(pilot[1]))
     budgets = as_number("budget", budget, positive=True) * np.array([1 / 3, 1, 3])
     threads, generator = count_workers(workers), np.random.default_rng(rng)
+    repeats = min(-(-50_000 // pilot[0].size), 5)  # small images need more, to be steady
     sample = _Sample.like(
         *pilot,
         as_number("background", background, below=1),
         cost,
         None if max_trials is None else as_whole("max_trials", max_trials, least=1),
+        repeats,
+        generator,
         threads,
     )
     if not sample.can_spend(budget):
         raise ValueError(f"budget {budget:g} buys under one trial a pixel, or over max_trials")
 
-    repeats = min(-(-20_000 // sample.scene.size), 3)  # small images need more, to be steady
     runs = [
         (name, b) for name in STRATEGIES for b in [*budgets.tolist(), *[budget] * (repeats - 1)]
     ]
@@ -163,6 +165,11 @@ def plan(
     errors = dict(zip(STRATEGIES, table[:, :3] + 1e-300, strict=True))
     gains = {name: float(10 * np.log10(errors["fixed"][1] / e[1])) for name, e in errors.items()}
     return Forecast(float(budget), budgets, errors, gains, sample.until_detections(budget)[0])
+
+
+def _image(counts: Integers, trials: Integers, background: float, workers: int) -> Floats:
+    axes = range(counts.ndim)
+    return reconstruct(counts, trials, background=background, axes=axes, workers=workers).image
 
 
 def _tiled(values: Integers) -> Integers:
@@ -194,10 +201,16 @@ class _Sample:
         background: float,
         detection_cost: float,
         max_trials: int | None,
+        repeats: int,
+        rng: np.random.Generator,
         workers: int,
     ) -> _Sample:
-        axes = range(counts.ndim)
-        image = reconstruct(counts, trials, background=background, axes=axes, workers=workers).image
+        # A reconstruction is smoother than its scene. Reconstructing scans of the reconstruction
+        # shows by how much, and that much is put back.
+        first = _image(counts, trials, background, workers)
+        scans = rng.binomial(trials, detection_chance(first, background), (repeats, *trials.shape))
+        second = np.mean([_image(scan, trials, background, workers) for scan in scans], axis=0)
+        image = np.clip(first + repeats / (repeats + 1) * (first - second), first / 2, 1)
         prior = fit_prior(counts, trials, background=background)
         scene = np.ma.MaskedArray(image, trials == 0)
         return cls(scene, prior, background, detection_cost, max_trials)
@@ -244,9 +257,7 @@ class _Sample:
             counts, trials = simulate(
                 rule, self.scene, background=self.background, rng=rng, workers=1
             )
-        axes = range(counts.ndim)
-        image = reconstruct(counts, trials, background=self.background, axes=axes, workers=1).image
-        return float(np.mean((image - self.scene) ** 2))
+        return float(np.mean((_image(counts, trials, self.background, 1) - self.scene) ** 2))
 
     def _rule(self, strategy: str, budget: float) -> Rule:
         if strategy == "fixed":

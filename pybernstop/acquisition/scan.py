@@ -26,14 +26,14 @@ from pybernstop.recovery.observation import as_mask
 from pybernstop.stopping.posterior import as_background
 
 MAX_SCAN_PIXELS = 2**28
-_MILESTONES = (0.2, 0.42, 0.7, 1.0)  # the share of the budget spent by the end of each pass
+_MILESTONES = (0.125, 0.27, 0.48, 0.72, 1.0)  # the share of the budget spent by the end of each pass
 _MOST_PASSES = 8  # an instrument that keeps falling short of the plan must not be asked for ever
 
 
 class Scan:
     """A scan that sends trials where they most reduce the error of the reconstructed image.
 
-    The first pass is even. Three more go to bright and detailed places, as a quick reconstruction
+    The first pass is even. Four more go to bright and detailed places, as a quick reconstruction
     of the counts so far shows them. A scene that has nothing to gain gets fixed dwell.
 
     Parameters
@@ -43,7 +43,7 @@ class Scan:
     budget
         The mean trials of a pixel that is not masked; at least 1.
     min_trials
-        What every pixel gets in the first pass; by default a fifth of the budget.
+        What every pixel gets in the first pass; by default an eighth of the budget.
     max_trials
         No pixel is planned beyond this.
     mask
@@ -125,7 +125,7 @@ class Scan:
         rng = np.random.default_rng([self._seed, self._passes])
         extra = share_out(total - done, np.ones(spent.size), spent, self.min_trials, rng)
         if self._passes or not extra.any():  # later on, a pixel that lags holds no other back
-            goal = next((s for s in _MILESTONES if s * total > done + 0.1 * total), 1)
+            goal = next((s for s in _MILESTONES if s * total > done + 0.07 * total), 1)
             amount = math.floor(goal * total) - done - int(extra.sum())
             if amount > 0:
                 data = Binomial(1.0 * self._counts, 1.0 * self._trials, self._background)

@@ -69,9 +69,13 @@ class NoisySignal:
             guess = quick_image(likelihood, workers) if guess is None else guess
             self.gain = _usual_gain(likelihood, workers)
             self.values = guess + (likelihood.counts - likelihood.mean(guess)) / self.gain
-        self._variance = float(np.mean(self.variance(np.array(likelihood.typical))))
-        # The counts that an ordinary pixel would need, were they Poisson, to be as well known.
-        self._strength = likelihood.typical**2 / self._variance
+        # The signal and the noise where most of the light is, and so most of the error.
+        light = np.maximum(box_mean(self.values, 7), 0) + 1e-6 * likelihood.typical
+        self._level = min(float(np.average(light, weights=light)), 0.9 * likelihood.upper)
+        gain_there = float(np.average(np.broadcast_to(self.gain, light.shape), weights=light))
+        self._variance = float(np.mean(likelihood.unit_variance(np.array(self._level)))) / gain_there
+        # The counts that such a pixel would need, were they Poisson, to be as well known.
+        self._strength = self._level**2 / self._variance
         # Neighbouring patches look alike because they share their noise. A little fresh noise in
         # the guide spreads a group over the window, so that its noise averages out.
         self._dither = np.random.default_rng(0).standard_normal(gain.shape, np.float32)
@@ -102,7 +106,7 @@ class NoisySignal:
 
     def _guide(self, signal: Floats, dither: float) -> Floats:
         """`signal` on a scale where the noise is about 1 at every brightness."""
-        counts = np.maximum(signal, 0) * (self._strength / self.likelihood.typical)
+        counts = np.maximum(signal, 0) * (self._strength / self._level)
         return np.asarray(
             2 * np.sqrt(counts + 0.5 * min(self._strength, 1)) + dither * self._dither
         )
@@ -111,7 +115,7 @@ class NoisySignal:
         self, level: Floats, guide: Floats, pilot: Floats | None, settings: Pass
     ) -> Floats:
         # About the mean and in units of the noise, any signal fits single precision.
-        mean, unit = self.likelihood.typical, math.sqrt(self._variance)
+        mean, unit = self._level, math.sqrt(self._variance)
         variance = self.variance(level) * (min(max(self.weight, 1e-9), 1e9) / self._variance)
         pilot = None if pilot is None else (pilot - mean) / unit
         values = (self.values - mean) / unit
@@ -123,7 +127,10 @@ def _usual_gain(likelihood: Likelihood, workers: int) -> Floats:
     gain, seen = likelihood.gain, likelihood.gain > 0
     around = box_mean(gain, 5) / np.maximum(box_mean(1.0 * seen, 5), TINY)
     filled = np.where(seen, gain, np.where(around > 1e-6 * gain.mean(), around, gain[seen].mean()))
-    masses = np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))
+    # Stopping on k counts leaves a relative scatter of about 1/√k; planned trials have far less.
+    logs, masses = np.log(filled), np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))
+    scatter = math.sqrt(np.mean(np.minimum((masses * (logs - box_mean(logs, 3))) ** 2, 4)))
     control = ROUGH.with_workers(workers)
-    usual = np.exp(fista.denoise(np.log(filled), masses, 1.5, Grid(gain.shape), control).image)
+    smooth = fista.denoise(logs, masses, min(3 * scatter, 1.5), Grid(gain.shape), control).image
+    usual = np.exp(smooth)
     return np.asarray(usual * box_mean(filled / usual, 15))
