@@ -86,13 +86,13 @@ def table_1():
     print(f"  Figure 5, one run at 200: {decibels(*map(error, images)):.2f} dB (published 4.61)")
 
 
-def _errors(number, method, seed):
+def _errors(number, method, seed, wavelet="db4"):
     """RMSE of Poisson and NB at their best weights, NB's non-zeros, and RMSE with nothing given."""
     truth, counts, model = experiment(number, seed)
     images = {}
 
     def error(**options):
-        result = bs.reconstruct(counts, method=method, workers=1, **model, **options)
+        result = bs.reconstruct(counts, method=method, wavelet=wavelet, workers=1, **model, **options)
         images[result.weight] = result.image
         return percent_error(result.image, truth)
 
@@ -111,6 +111,9 @@ def experiments():
         print(f"  {number}, {method}: Poisson {poisson:.1f}; published Poisson and NB {published}")
         target("NB at its best weight", best, at_most=goal)
         target("automatic weight and dispersion", automatic, at_most=1.1 * goal)
+        if method == "wavelet":
+            draws = in_parallel(_errors, [(number, method, seed, "haar") for seed in range(5)])
+            print("    with Haar: Poisson {:.1f}, NB {:.1f}".format(*np.mean(draws, axis=0)))
         if number == "I":
             target("non-zeros", nonzeros, at_least=1450)
             target("non-zeros", nonzeros, at_most=1600)

@@ -20,7 +20,7 @@ class Method(ABC):
     """A way from counts to an image, with one weight that makes it smoother as it grows."""
 
     solver: str = "auto"
-    wavelet: str = "haar"
+    wavelet: str = "db4"
 
     tol: ClassVar[float] = 1e-5  # unless the user gives one
     degree: ClassVar[int] = 0  # the penalty grows as this power of the image's unit

@@ -78,7 +78,9 @@ def as_pixels(
         return Pixels(*as_counts_and_trials(counts, trials, ignored), offset)
     detections = as_counts("counts", counts, ignored)
     gain = rates("exposure", 1.0 if exposure is None else exposure)
-    if not gain.all():
+    if not gain.all():  # the background may still be counted there, but says nothing of the scene
+        possible = (gain > 0) | (offset > 0) | (detections == 0)
+        require("counts", detections, possible, "0 where there is no exposure, unless masked")
         detections = detections * (gain > 0)
     return Pixels(detections, gain, offset)
 

@@ -44,7 +44,7 @@ def reconstruct(
     method: str = "auto",
     weight: float | str = "auto",
     solver: str = "auto",
-    wavelet: str = "haar",
+    wavelet: str = "db4",
     dispersion: float | str = "auto",
     exposure: ArrayLike | None = None,
     background: ArrayLike = 0.0,

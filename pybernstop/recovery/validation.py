@@ -51,14 +51,17 @@ class Fold:
         return self._root * signal - self._target
 
     def residual(self, image: Floats) -> Floats:
-        """That of the image's signal, with a blur undone as far as the noise allows."""
+        """That of the image's signal, evened out so that errors count as they do in the image."""
         signal = self.operator.forward(unpadded(image, self.operator))
-        if not isinstance(self.operator, Convolution):
-            return self.signal_residual(signal)
-        # A blur hides the errors in fine detail, which count as much as any others.
-        surprise = self._held.mean(signal) - self._held.counts
-        scaled = surprise * self._weight / np.maximum(self._expected, TINY)
-        return filtered(scaled, (self.operator.power + _HIDDEN) ** -0.5)
+        if isinstance(self.operator, Convolution):  # a blur hides the errors in fine detail
+            surprise = self._held.mean(signal) - self._held.counts
+            scaled = surprise * self._weight / np.maximum(self._expected, TINY)
+            return filtered(scaled, (self.operator.power + _HIDDEN) ** -0.5)
+        residual = self.signal_residual(signal)
+        if not self.operator.averages:  # sums of many pixels magnify an error in the overall level
+            level = self._root * self.operator.reach
+            residual -= 0.9 * dot(residual, level) / max(dot(level, level), TINY) * level
+        return residual
 
 
 def make_folds(

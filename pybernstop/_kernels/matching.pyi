@@ -1,0 +1,13 @@
+from pybernstop._checks import Floats, Integers
+
+WINDOW_RUN: int
+
+def match(
+    guide: Floats,
+    barred: Floats,
+    references: Integers,
+    offsets: Integers,
+    runs: Integers,
+    order: Integers,
+    wanted: int,
+) -> Integers: ...

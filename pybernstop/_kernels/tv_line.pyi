@@ -1,0 +1,3 @@
+from pybernstop._checks import Floats
+
+def denoise_lines(data: Floats, masses: Floats, weights: Floats) -> Floats: ...

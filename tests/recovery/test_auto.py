@@ -1,0 +1,156 @@
+"""What the default method, the patch filter and the automatic weights achieve."""
+
+import numpy as np
+import pytest
+from scipy import ndimage, sparse
+
+import pybernstop as bs
+
+PHANTOM = 0.001 + 0.1 * bs.shepp_logan(80)
+ROWS, COLUMNS = np.indices((80, 80))
+STRIPES = 0.04 + 0.03 * np.sin(ROWS / 2 + COLUMNS / 3) * (COLUMNS > 20)
+PSF = np.outer(*[np.exp(-(np.arange(-2, 3) ** 2) / 2)] * 2)
+RULES = {
+    "fixed": bs.Rule.fixed(100),
+    "adaptive": bs.design(bs.Beta(2, 152), 100, scene=PHANTOM),
+    "five photons": bs.Rule.until_detections(5, max_trials=20_000),
+    "first photon": bs.Rule.until_detections(1, max_trials=5000),
+}
+
+
+def error(image, truth):
+    return np.mean((image - truth) ** 2)
+
+
+def best_blur_error(counts, trials, truth):
+    pairs = (
+        [ndimage.gaussian_filter(1.0 * a, width) for a in np.broadcast_arrays(counts, trials)]
+        for width in np.geomspace(0.3, 8, 15)
+    )
+    return min(error(k / np.maximum(m, 1e-9), truth) for k, m in pairs)
+
+
+@pytest.mark.parametrize("truth", [PHANTOM, STRIPES], ids=["phantom", "stripes"])
+@pytest.mark.parametrize("rule", RULES)
+def test_the_default_beats_the_best_blur_and_keeps_the_light_in_every_region(rule, truth):
+    counts, trials = bs.simulate(RULES[rule], truth, rng=0)
+    image = bs.reconstruct(counts, trials).image
+    assert error(image, truth) < 0.95 * best_blur_error(counts, trials, truth)
+    regions = [ROWS >= 0, (ROWS < 32) & (COLUMNS < 32), np.isclose(PHANTOM, 0.001), np.isclose(PHANTOM, 0.021)]
+    for region in regions:
+        standard_error = np.sqrt(np.sum((truth / RULES[rule].expected_trials(truth))[region]))
+        total = truth[region].sum()
+        assert abs(image[region].sum() - total) < max(0.02 * total, 3 * standard_error)
+
+
+@pytest.mark.parametrize("method", ["tv", "log-tv", "reweighted-tv", "wavelet", "patch"])
+@pytest.mark.parametrize(("rule", "allowed"), [("fixed", 0.3), ("adaptive", 0.7), ("first photon", 0.7)])
+def test_the_automatic_weight_is_near_the_best(method, rule, allowed):
+    truth = ndimage.gaussian_filter(PHANTOM, 1) + STRIPES / 4
+    scan = bs.simulate(RULES[rule], truth, rng=1)
+    chosen = bs.reconstruct(*scan, method=method, tol=1e-3)
+    others = (
+        bs.reconstruct(*scan, method=method, weight=factor * chosen.weight, tol=1e-3).image
+        for factor in (0.4, 0.7, 1.4, 2.5)
+    )
+    assert error(chosen.image, truth) < 10 ** (allowed / 10) * min(error(x, truth) for x in others)
+
+
+def test_the_automatic_weight_is_valid_for_overdispersed_counts():
+    truth = 1000 * PHANTOM
+    counts, options = bs.simulate_counts(truth, dispersion=3, rng=0), {"method": "tv", "dispersion": 3}
+    chosen = bs.reconstruct(counts, tol=1e-3, **options)
+    others = (bs.reconstruct(counts, weight=f * chosen.weight, tol=1e-3, **options) for f in (0.5, 2))
+    assert error(chosen.image, truth) < 1.07 * min(error(x.image, truth) for x in others)
+    assert error(bs.reconstruct(counts, dispersion=3).image, truth) < error(chosen.image, truth)
+
+
+@pytest.mark.parametrize("level", [0.2, 2, 200])
+def test_a_flat_scene_comes_back_flat(level):
+    image = bs.reconstruct(np.random.default_rng(0).poisson(level, (80, 80))).image
+    assert np.abs(image - level).max() < 0.25 * np.sqrt(level)
+    assert image.std() < 0.04 * np.sqrt(level)
+
+
+@pytest.mark.parametrize("scene", [np.full((80, 80), 2.0), 50 * STRIPES])
+def test_a_point_source_survives(scene):
+    truth = scene.copy()
+    truth[33, 47] = 30
+    counts = np.random.default_rng(0).poisson(truth)
+    assert bs.reconstruct(counts).image[33, 47] > 0.7 * counts[33, 47]
+
+
+@pytest.mark.parametrize("method", ["auto", "patch", "reweighted-tv"])
+def test_each_pixel_counts_as_much_as_its_exposure(method):
+    rng = np.random.default_rng(0)
+    exposure, truth = rng.choice([0, 0.01, 4], (80, 80), p=[0.1, 0.4, 0.5]), 50 * STRIPES
+    counts = bs.simulate_counts(truth, exposure=exposure, background=0.5, rng=rng)
+    even = bs.simulate_counts(truth, exposure=2, background=0.5, rng=rng)
+    uneven = bs.reconstruct(counts, exposure=exposure, background=0.5, method=method).image
+    reference = bs.reconstruct(even, exposure=2, background=0.5, method=method).image
+    assert error(uneven, truth) < 2 * error(reference, truth)
+
+
+def test_a_background_leaves_no_glow_where_there_is_no_signal():
+    truth = 20 * bs.shepp_logan(96)
+    image = bs.reconstruct(bs.simulate_counts(truth, background=3, rng=0), background=3).image
+    dark = truth == 0
+    assert image[dark].mean() < 3 * np.sqrt(3 / dark.sum())
+
+
+def test_patches_beat_tv_on_texture_and_reweighting_beats_it_on_edges():
+    for truth, method in ((STRIPES, "patch"), (PHANTOM, "reweighted-tv")):
+        counts = np.random.default_rng(0).binomial(200, truth)
+        ours, plain = (bs.reconstruct(counts, 200, method=m).image for m in (method, "tv"))
+        assert error(ours, truth) < error(plain, truth) / 2
+
+
+@pytest.mark.parametrize("shape", [(3000,), (20, 21, 22)])
+def test_lines_and_volumes_are_denoised(shape):
+    truth = 3 + 2 * np.sin(np.indices(shape).sum(axis=0) / 6)
+    counts = np.random.default_rng(0).poisson(truth)
+    for method in ("auto", "patch"):
+        image = bs.reconstruct(counts, method=method, axes=range(len(shape))).image
+        assert error(image, truth) < error(counts, truth) / 5
+
+
+@pytest.mark.parametrize("truth", [2000 * PHANTOM, 500 * STRIPES], ids=["phantom", "stripes"])
+def test_the_default_beats_tv_through_a_psf(truth):
+    counts = bs.simulate_counts(truth, psf=PSF, rng=0)
+    ours, plain = (bs.reconstruct(counts, psf=PSF, method=m).image for m in ("auto", "tv"))
+    assert error(ours, truth) < 0.9 * error(plain, truth)
+    assert ours.sum() == pytest.approx(truth.sum(), 0.02)
+
+
+def test_the_default_finds_sparse_signals_from_few_measurements():
+    rng = np.random.default_rng(0)
+    matrix, truth = sparse.random_array((600, 1200), density=0.03, rng=rng), np.zeros(1200)
+    truth[rng.choice(1200, 20, replace=False)] = 100
+    result = bs.reconstruct(rng.poisson(matrix @ truth), operator=matrix)
+    assert result.blend["l1"] > 0.5
+    assert np.linalg.norm(result.image - truth) < 0.1 * np.linalg.norm(truth)
+
+
+def test_the_result_says_what_was_chosen():
+    result = bs.reconstruct(np.random.default_rng(0).binomial(3000, PHANTOM), 3000)
+    assert result.method.startswith("reweighted-tv")
+    assert sum(result.blend.values()) == pytest.approx(1)
+    assert result.objective is None
+    assert result.summary()["dispersion"] == "inf"
+
+
+def test_a_small_object_on_a_wide_dark_field_decides_the_weight():
+    truth = np.full((900, 900), 0.001)
+    truth[500:580, 700:780] = 100 * PHANTOM
+    counts, near = np.random.default_rng(0).poisson(truth), np.s_[500:580, 700:780]
+    whole, alone = (bs.reconstruct(c, method="log-tv", tol=1e-2) for c in (counts, counts[near]))
+    assert error(whole.image[near], truth[near]) < 1.2 * error(alone.image, truth[near])
+
+
+def test_real_pulses_are_better_spent_by_a_fitted_rule(measured_data):
+    pulses = bs.read_pulses(measured_data / "pulses/plant.ptu").values[:, 150:350, 150:350]
+    even, reference = pulses[::2], pulses[1::2].mean(axis=0)
+    prior = bs.fit_prior(even.sum(axis=0), len(even))
+    adaptive = bs.replay(bs.design(prior, 24, max_trials=len(even)), even, rng=0)
+    fixed = bs.replay(bs.Rule.fixed(adaptive[1].mean()), even, rng=0)
+    assert error(bs.reconstruct(*adaptive).image, reference) < error(bs.reconstruct(*fixed).image, reference)

@@ -1,0 +1,63 @@
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from dask.distributed import Client, LocalCluster
+
+import pybernstop as bs
+from pybernstop.recovery import excerpt, lazy
+
+SCENE = np.tile(0.01 + 0.1 * bs.shepp_logan(70), (4, 4))[:270, :250]
+COUNTS = np.random.default_rng(0).binomial(100, SCENE)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Makes a modest image a mosaic."""
+    monkeypatch.setattr(excerpt, "_PIXELS", 16_000)
+    monkeypatch.setitem(excerpt._SIDES, 2, 64)
+    monkeypatch.setitem(lazy._LONGEST_TILE, 2, 128)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("options", [{}, {"method": "tv", "psf": np.ones((3, 4)), "tol": 1e-4}])
+def test_tiles_share_one_choice_and_show_no_seams(options):
+    mask = np.random.default_rng(1).random(SCENE.shape) < 0.01
+    whole = bs.reconstruct(COUNTS, 100, mask=mask, **options)
+    tiled = bs.reconstruct(da.from_array(COUNTS, (100, 77)), 100, mask=mask, **options)
+    assert tiled.image.numblocks == (2, 2)
+    image, weight, converged = dask.compute(tiled.image, tiled.weight, tiled.converged)
+    assert (weight, converged) == (whole.weight, True)
+    errors = [(x - SCENE) ** 2 for x in (image, whole.image)]
+    assert errors[0].mean() == pytest.approx(errors[1].mean(), 0.012)
+    assert errors[0][126:130].mean() == pytest.approx(errors[1][126:130].mean(), 0.1)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("shape", [(3, 20, 20), SCENE.shape])
+def test_nothing_is_read_until_it_is_asked_for(shape):
+    def unreadable(block):
+        raise OSError("read")
+
+    counts = da.zeros(shape, dtype=int).map_blocks(unreadable, meta=np.zeros((0,) * len(shape), int))
+    result = bs.reconstruct(counts, counts)
+    assert result.image.shape == shape
+    with pytest.raises(OSError, match="read"):
+        result.image.compute()
+
+
+def test_trials_of_the_wrong_shape_are_refused_at_once():
+    with pytest.raises(ValueError, match="trials has shape"):
+        bs.reconstruct(da.from_array(COUNTS), np.ones((3, 3)))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_stack_on_a_cluster_is_the_stack_in_memory():
+    frames = np.stack([COUNTS[:40, :50], 0 * COUNTS[:40, :50], COUNTS[40:80, :50]], axis=-1)
+    expected = bs.reconstruct(frames, 100, axes=(0, 1))
+    result = bs.reconstruct(da.from_array(frames, (25, 50, 1)), 100, axes=(0, 1))
+    local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster):
+        image, weight = dask.compute(result.image, result.weight)
+    np.testing.assert_array_equal(image, expected.image)
+    np.testing.assert_array_equal(weight, expected.weight)
