@@ -29,7 +29,7 @@ def rules():
 
 
 def figure_4():
-    """Figure 4: pixel-by-pixel error on the phantom (published: at least 2 dB in the first panel)."""
+    """Figure 4: pixel-by-pixel error (published: at least 2 dB in the first panel)."""
     truth = 0.001 + 0.2 * bs.shepp_logan(100)
 
     def errors(prior, budget):
@@ -92,7 +92,9 @@ def _errors(number, method, seed, wavelet="db4"):
     images = {}
 
     def error(**options):
-        result = bs.reconstruct(counts, method=method, wavelet=wavelet, workers=1, **model, **options)
+        result = bs.reconstruct(
+            counts, method=method, wavelet=wavelet, workers=1, **model, **options
+        )
         images[result.weight] = result.image
         return percent_error(result.image, truth)
 

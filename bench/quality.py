@@ -20,7 +20,7 @@ from scenes import (
     scene,
     simulated,
 )
-from scipy import signal, special
+from scipy import ndimage, signal, special
 
 import pybernstop as bs
 
@@ -95,6 +95,29 @@ def weights():
             target(
                 f"{label}, {method} (mean {column.mean():.2f}; {worst})", column.max(), at_most=goal
             )
+
+
+def _region_errors(rule, seed):
+    truth = scene("phantom")
+    error = bs.reconstruct(*bs.simulate(rule, truth, rng=seed), workers=1).image - truth
+    variance, dark = truth / rule.expected_trials(truth), truth < 0.002
+    regions = truth > 0, ndimage.binary_erosion(dark, iterations=2, border_value=1), dark
+    allowed = (max(3 * np.sqrt(variance[r].sum()), 0.02 * truth[r].sum()) for r in regions)
+    return [error[region].sum() / limit for region, limit in zip(regions, allowed, strict=True)]
+
+
+def flux():
+    """Bias of sums over the phantom, where 1 is 2% or three standard errors; 6 runs."""
+    rules = {f"fixed {n}": bs.Rule.fixed(n) for n in (15, 58, 196)}
+    for n in (58, 196):
+        rules[f"adaptive {n}"] = bs.design(bs.Beta(2, 152), n, scene=scene("phantom"))
+    for n in (5, 1):
+        rules[f"stop at {n}"] = bs.Rule.until_detections(n, max_trials=20_000)
+    for name, rule in rules.items():
+        biases = np.mean(in_parallel(_region_errors, [(rule, seed) for seed in range(6)]), axis=0)
+        regions = "everything", "dark, 2 pixels from edges", "dark, up to its edges"
+        for region, bias in zip(regions, biases, strict=True):
+            target(f"{name}: {region}", abs(bias), at_most=1)
 
 
 def _experiment_error(number, seed, options):
@@ -186,4 +209,4 @@ def picture():
 
 
 if __name__ == "__main__":
-    run(__doc__, denoising, weights, deblurring, xray, dispersion, picture)
+    run(__doc__, denoising, weights, flux, deblurring, xray, dispersion, picture)

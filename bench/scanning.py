@@ -141,7 +141,8 @@ def _forecast_and_outcome(name, budget):
     for strategy in forecast.gains:
         rule = rules.get(strategy)
         scans = (
-            instrument.follow(rule) if rule else _scanned(_instrument(name, seed), budget) for seed in range(runs)
+            instrument.follow(rule) if rule else _scanned(_instrument(name, seed), budget)
+            for seed in range(runs)
         )
         errors[strategy] = np.mean(
             [instrument.error(bs.reconstruct(*s, workers=1).image) for s in scans]

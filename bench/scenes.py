@@ -105,7 +105,7 @@ def blurred(name, mean, psf, seed, boundary="reflect", dispersion=np.inf):
 
 
 def experiment(number, seed, dispersion=None):
-    """The truth, the counts and the forward model of Lu and Marcia's Experiment "I", "II" or "III"."""
+    """The truth, counts and forward model of Lu and Marcia's Experiment "I", "II" or "III"."""
     if number != "I":
         psf, own = gaussian(5, 1), np.inf if number == "II" else 9
         truth, counts = blurred("phantom", 45.79, psf, seed, "zero", dispersion or own)

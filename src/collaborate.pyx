@@ -174,7 +174,7 @@ cdef class Filter:
     """Filters `groups` of patches of `noisy`, adding each result times a weight into `total`.
 
     `variance` and `weights` belong to the patch that starts at a position: its mean noise variance,
-    and the sum of the weights that it has been given. A patch is `side` pixels from each of `lines`.
+    and the sum of the weights that it has got. A patch is `side` pixels from each of `lines`.
     """
 
     cdef const float[::1] noisy, variance

@@ -33,7 +33,8 @@ cdef class DataDual:
     cdef object arrays
 
     def __init__(self, dual, fitted, steps, term):
-        self.arrays, self.size, self.itemsize = (dual, fitted, steps, term), dual.size, dual.itemsize
+        self.arrays = dual, fitted, steps, term
+        self.size, self.itemsize = dual.size, dual.itemsize
         self.term = data_term(term, self.size, self.itemsize)
         self.dual = address(dual, self.size, self.itemsize)
         self.fitted = address(fitted, self.size, self.itemsize)

@@ -35,7 +35,8 @@ cdef vectorised measure(
             first[i], second[i] = barred[runs[run] + i], barred[runs[run + 1] + i]
         for pixel in range(size):
             own = guide[offsets[pixel]]
-            upper, lower = guide + offsets[pixel] + runs[run], guide + offsets[pixel] + runs[run + 1]
+            upper = guide + offsets[pixel] + runs[run]
+            lower = guide + offsets[pixel] + runs[run + 1]
             for i in range(RUN):
                 a, b = upper[i] - own, lower[i] - own
                 first[i] += a * a
@@ -102,7 +103,8 @@ def match(const float[::1] guide, const float[::1] barred, const Py_ssize_t[::1]
     first, last = np.min(references) + np.min(runs), np.max(references) + np.max(runs) + RUN
     if min(first, np.min(offsets)) < 0 or last + np.max(offsets) > min(len(guide), len(barred)):
         raise ValueError("a search window leaves the array")
-    cdef const Py_ssize_t[::1] shifts = np.add.outer(runs, np.arange(RUN)).ravel()[np.argsort(order)]
+    window = np.add.outer(runs, np.arange(RUN)).ravel()
+    cdef const Py_ssize_t[::1] shifts = window[np.argsort(order)]
     cdef Py_ssize_t[:, ::1] groups = np.empty((references.shape[0], wanted), np.intp)
     cdef int32_t[::1] nearest = np.empty(wanted, np.int32)
     cdef float distances[MOST_CANDIDATES]

@@ -14,8 +14,9 @@ import numpy as np
 from pybernstop._checks import Floats, Integers
 from pybernstop.recovery.iteration import ROUGH
 from pybernstop.recovery.likelihoods import Binomial
+from pybernstop.recovery.noisy import NoisySignal
 from pybernstop.recovery.operators import Identity
-from pybernstop.recovery.patch import NoisySignal
+from pybernstop.recovery.patch import PatchFilter
 from pybernstop.recovery.reweighted import ReweightedTV
 from pybernstop.recovery.smoothing import blurred
 
@@ -33,7 +34,7 @@ def need(data: Binomial, budget: float, workers: int) -> Floats:
     noisy = NoisySignal(data, workers, sharp)
     width = noisy.best_width()
     smooth = blurred(noisy.values, max(width, 0.5))
-    sharp = (sharp + noisy.thresholded()) / 2
+    sharp = (sharp + PatchFilter(noisy, workers).thresholded()) / 2
     level = np.clip(0.3 * blurred(sharp, 0.7) + 0.7 * smooth, 0, 1)
     variance = data.unit_variance((level + 0.02 * data.typical) / 1.02)
     slopes = np.maximum(blurred(_squared_gradient((sharp + smooth) / 2), width), 0)
@@ -77,4 +78,4 @@ def share_out(
     if left > 0:
         turns = np.searchsorted(due, (np.arange(left) + rng.uniform(0.01, 0.99)) * due[-1] / left)
         whole[np.minimum(turns, whole.size - 1)] += 1
-    return np.minimum(whole, room)
+    return np.asarray(np.minimum(whole, room))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 
@@ -37,13 +38,13 @@ def read(path: str | os.PathLike[str]) -> State:
     """The arrays of a checkpoint, as yet unchecked but for the version and the seed."""
     with Path(path).open("rb") as stream:
         try:
+            if sum(member.file_size for member in ZipFile(stream).infolist()) > _MOST_BYTES:
+                raise ValueError("it is larger than any scan")
             with np.lib.npyio.NpzFile(stream) as archive:
-                if sum(member.file_size for member in archive.zip.infolist()) > _MOST_BYTES:
-                    raise ValueError("it is larger than any scan")
                 arrays = {name: np.asarray(values) for name, values in archive.items()}
         except Exception as error:  # a damaged archive raises a dozen unrelated kinds
             raise ValueError(f"it cannot be read as an .npz archive ({error})") from None
-    entries = {name: array if array.ndim else array.item() for name, array in arrays.items()}
+    entries: dict[str, Any] = {name: a if a.ndim else a.item() for name, a in arrays.items()}
     if str(entries.get("format")) != FORMAT:
         raise ValueError("it was not written by Scan.save")
     if str(entries.get("version")) != str(VERSION):

@@ -125,7 +125,7 @@ def plan(
     >>> plan(pilot, 100).budgets.round()
     array([ 33., 100., 300.])
     """
-    pilot = as_counts_and_trials(counts, trials)
+    pilot: tuple[Integers, Integers] = as_counts_and_trials(counts, trials)
     if not 1 <= pilot[0].ndim <= 3:
         raise ValueError(f"a pilot is one line, image or volume, but counts is {pilot[0].shape}")
     if pilot[0].sum() < _FEWEST_COUNTS:
@@ -229,7 +229,7 @@ class _Sample:
         return 1 <= self._dwell(budget) <= self._limit(budget)
 
     def until_detections(self, budget: float) -> tuple[int, int]:
-        """The fewest detections that can spend `budget`, and the limit on trials at which they do."""
+        """The fewest detections that can spend `budget`, and the cap at which they do."""
         from scipy.special import betainc
 
         chances = np.maximum(np.quantile(self._chances(), (np.arange(500) + 0.5) / 500), 1e-12)

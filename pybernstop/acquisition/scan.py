@@ -26,7 +26,13 @@ from pybernstop.recovery.observation import as_mask
 from pybernstop.stopping.posterior import as_background
 
 MAX_SCAN_PIXELS = 2**28
-_MILESTONES = (0.125, 0.27, 0.48, 0.72, 1.0)  # the share of the budget spent by the end of each pass
+_MILESTONES = (
+    0.125,
+    0.27,
+    0.48,
+    0.72,
+    1.0,
+)  # the share of the budget spent by the end of each pass
 _MOST_PASSES = 8  # an instrument that keeps falling short of the plan must not be asked for ever
 
 
@@ -106,12 +112,12 @@ class Scan:
     @property
     def counts(self) -> Integers:
         """The detections of each pixel so far; a copy."""
-        return self._counts.copy()
+        return np.asarray(self._counts.copy())
 
     @property
     def trials(self) -> Integers:
         """The trials of each pixel so far; a copy."""
-        return self._trials.copy()
+        return np.asarray(self._trials.copy())
 
     def ask(self) -> Integers | None:
         """The further trials for each pixel, or None once the budget is spent.

@@ -15,12 +15,19 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
 from pybernstop.recovery.convolution import Convolution
-from pybernstop.recovery.finishing import deconvolved, reconciled, with_right_flux
+from pybernstop.recovery.finishing import (
+    BANDS,
+    deconvolved,
+    reconciled,
+    with_right_flux,
+    without_band,
+)
 from pybernstop.recovery.iteration import Control, Solution
 from pybernstop.recovery.likelihoods import Likelihood
 from pybernstop.recovery.method import Method
+from pybernstop.recovery.noisy import NoisySignal
 from pybernstop.recovery.operators import Operator
-from pybernstop.recovery.patch import NoisySignal
+from pybernstop.recovery.patch import PatchFilter
 from pybernstop.recovery.penalised import TV, Sparse
 from pybernstop.recovery.reweighted import ReweightedTV
 from pybernstop.recovery.smoothing import blurred
@@ -49,6 +56,11 @@ class Recipe(NamedTuple):
 
     settings: dict[str, float]
     blends: dict[str, dict[str, float]]
+    level: float  # what is darker than this may be toned
+
+    def scaled(self, factor: float) -> Recipe:
+        """The same, for images whose values are `factor` times as large."""
+        return self._replace(level=factor * self.level)
 
     def describe(self) -> tuple[str, float, dict[str, float]]:
         """The main parts of the image, the weight of reweighted TV, and all the parts' shares."""
@@ -82,16 +94,18 @@ def _steps(run: _Run) -> Images:
 
     sharp = run.each(operator.forward, edges)
     noisy = run.each(lambda data, guess: NoisySignal(data, run.threads, guess), run.data, sharp)
+    passes = [PatchFilter(signal, run.threads) for signal in noisy]
     signals = {
         "reweighted-tv": sharp,
         "blur": run.tuned("blur", lambda i, width: blurred(noisy[i].values, width), 1.3),
-        "patch-threshold": run.each(NoisySignal.thresholded, noisy),
+        "patch-threshold": run.each(PatchFilter.thresholded, passes),
     }
-    regressed = run.each(NoisySignal.regressed, noisy, run.blended("pilot", signals))
+    regressed = run.each(PatchFilter.regressed, passes, run.blended("pilot", signals))
     signals["patch-fine"], signals["patch-coarse"] = map(list, zip(*regressed, strict=True))
     if not isinstance(operator, Convolution):
         signals["counts"] = [signal.values for signal in noisy]
-        return run.each(reconciled, run.blended("image", signals, _BELIEFS), noisy, operators)
+        toned = _toned(run, run.blended("image", signals, _BELIEFS))
+        return run.each(reconciled, toned, noisy, operators)
 
     clean = run.blended("signal", signals)  # no negative shares: deconvolution would amplify them
 
@@ -108,14 +122,23 @@ def _steps(run: _Run) -> Images:
     return run.each(reconciled, run.blended("image", images, signal=False), noisy, operators)
 
 
+def _toned(run: _Run, images: Images) -> Images:
+    """Smoothing lets light into dark regions, at little cost in error. This takes it out again."""
+    parts, beliefs = {"all": images}, {"all": Belief(1, 10, -1)}
+    for band in BANDS:
+        parts[f"less band {band}"] = [without_band(image, run.level, band) for image in images]
+        beliefs[f"less band {band}"] = Belief(0, 0.15, -0.3)
+    return run.blended("tone", parts, beliefs)
+
+
 class _Run(ABC):
     """Steps applied to one or more data sets alike; subclasses say where settings come from.
 
     A step makes either a `signal`, to be compared with the counts, or an image for the operator.
     """
 
-    def __init__(self, data: Sequence[Likelihood], operator: Operator, workers: int):
-        self.data, self.operator, self.workers = data, operator, workers
+    def __init__(self, data: Sequence[Likelihood], operator: Operator, level: float, workers: int):
+        self.data, self.operator, self.level, self.workers = data, operator, level, workers
         self.threads = max(workers // len(data), 1)
 
     def each(self, function: Callable[..., Outcome], *columns: Sequence[object]) -> list[Outcome]:
@@ -144,8 +167,9 @@ class _Run(ABC):
 
 class _Choosing(_Run):
     def __init__(self, folds: Sequence[Fold], workers: int):
-        super().__init__([fold.training for fold in folds], folds[0].operator, workers)
-        self.folds, self.recipe = folds, Recipe({}, {})
+        data = [fold.training for fold in folds]
+        super().__init__(data, folds[0].operator, 2 * data[0].typical, workers)
+        self.folds, self.recipe = folds, Recipe({}, {}, self.level)
 
     def _residuals(self, signal: bool) -> list[Callable[[Floats], Floats]]:
         return [fold.signal_residual if signal else fold.residual for fold in self.folds]
@@ -169,7 +193,7 @@ class _Choosing(_Run):
 
 class _Following(_Run):
     def __init__(self, recipe: Recipe, data: Likelihood, operator: Operator, control: Control):
-        super().__init__([data], operator, control.workers)
+        super().__init__([data], operator, recipe.level, control.workers)
         self.recipe, self.control = recipe, control
         self.iterations, self.residual = 0, 0.0
 

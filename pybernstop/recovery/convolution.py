@@ -39,7 +39,7 @@ class Convolution(Operator):
         self._length = math.prod(self._frame) + self._reach + len(shape) * OUTPUT_RUN
 
         factors = _factors(psf)
-        taps = {"direct": np.count_nonzero(psf), "fft": _FFT_TAPS}
+        taps = {"direct": int(np.count_nonzero(psf)), "fft": _FFT_TAPS}
         if factors is not None:
             taps["separable"] = sum(factor.size + 2 for factor in factors)  # a pass costs two taps
         self.algorithm = algorithm or min(taps, key=taps.__getitem__)

@@ -6,17 +6,21 @@ from collections.abc import Callable
 
 import numpy as np
 
+_STRIDE = 0.6
+_LIMITS = (-9.0, 6.0)
 
-def descend(error: Callable[[float], float], stride: float, reach: float = 10.0) -> float:
-    """The minimum of `error` nearest 0: walk downhill, then fit a parabola to the last three."""
-    points = [0.0, stride]
-    values = [error(point) for point in points]
+
+def descend(error: Callable[[float], float]) -> float:
+    """The factor near 1 at which `error` is least: walk downhill, then fit a parabola."""
+    octaves, stride = [0.0, _STRIDE], _STRIDE
+    values = [error(2**point) for point in octaves]
     if values[1] > values[0]:
-        points, values, stride = points[::-1], values[::-1], -stride
+        octaves, values, stride = octaves[::-1], values[::-1], -stride
     while values[-1] <= values[-2]:
-        if abs(points[-1]) >= reach or (len(points) > 3 and values[-1] == values[-3]):
-            return points[-1]
-        points.append(points[-1] + stride * 1.3 ** max(len(points) - 4, 0))
-        values.append(error(points[-1]))
-    curvature, slope, _ = np.polyfit(points[-3:], np.subtract(values[-3:], values[-2]), 2)
-    return float(-slope / (2 * curvature))
+        if octaves[-1] in _LIMITS or (len(values) > 3 and values[-1] == values[-3]):
+            return float(2 ** octaves[-1])
+        stride *= 1.3 if len(values) > 4 else 1
+        octaves.append(float(np.clip(octaves[-1] + stride, *_LIMITS)))
+        values.append(error(2 ** octaves[-1]))
+    curvature, slope, _ = np.polyfit(octaves[-3:], np.subtract(values[-3:], values[-2]), 2)
+    return float(2 ** (-slope / (2 * curvature)))

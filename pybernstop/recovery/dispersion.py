@@ -7,7 +7,6 @@ unknown mean, so the estimate needs no image and has no bias at low counts.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from pybernstop._checks import Floats
 from pybernstop.recovery.convolution import Convolution
+from pybernstop.recovery.grid import outer
 from pybernstop.recovery.iteration import Control
 from pybernstop.recovery.likelihoods import TINY, NegativeBinomial, count_deviance
 from pybernstop.recovery.observation import as_pixels
@@ -112,7 +112,7 @@ def _from_neighbours(counts: Floats, expected: Floats) -> float:
     """r from the second differences in windows whose means are in proportion to `expected`."""
     window = [3 if length >= 3 else 1 for length in counts.shape]
     size = math.prod(window)
-    contrast = functools.reduce(np.kron, [[1, -2, 1] if n == 3 else [1] for n in window])
+    contrast = outer([np.array([1.0, -2, 1] if n == 3 else [1.0]) for n in window]).ravel()
     step = math.ceil((counts.size / _MOST_WINDOWS) ** (1 / max(window.count(3), 1)))
     every = tuple(slice(None, None, step if n == 3 else 1) for n in window)
     views = (np.lib.stride_tricks.sliding_window_view(a, window)[every] for a in (counts, expected))

@@ -9,17 +9,18 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop._threads import check_abandoned
 from pybernstop.recovery.likelihoods import Likelihood
+from pybernstop.recovery.noisy import NoisySignal
 from pybernstop.recovery.operators import Identity, Operator
-from pybernstop.recovery.patch import NoisySignal
 from pybernstop.recovery.smoothing import blurred
 
+BANDS = range(2, 8)
 _MOST_STEPS = 80
 _LONE = 10  # with this much more deviance than 2·log(pixels), chance marks 1 image in 1,000
-_REGIONS = [(10, 1.0)]
+_REGION = 10  # the width of a Gaussian window that holds about 1,000 pixels of an image
 
 
 def deconvolved(signal: Floats, blur: Operator, steps: float, start: Floats | None) -> Floats:
-    """Richardson-Lucy with momentum on a signal that is already clean. `steps` may be a fraction."""
+    """Richardson-Lucy with momentum on an already clean signal. `steps` may be a fraction."""
     unit = float(np.maximum(signal, 0).mean()) or 1.0
     signal = np.maximum(signal / unit, 0).astype(np.float32)
     seen = np.maximum(blur.adjoint(np.ones_like(signal)), 1e-6)
@@ -34,28 +35,34 @@ def deconvolved(signal: Floats, blur: Operator, steps: float, start: Floats | No
     return unit * (image + (steps - math.ceil(steps)) * (image - previous)).astype(np.float64)
 
 
+def without_band(image: Floats, level: float, band: int) -> Floats:
+    """`image` less its pixels near `level`/2^`band`. Bands overlap; the last holds all below."""
+    place = np.minimum(-np.log2(np.maximum(image / level, 1e-9)), BANDS[-1])
+    return np.asarray(image * np.minimum(np.abs(place - band), 1))
+
+
 def reconciled(image: Floats, noisy: NoisySignal, operator: Operator) -> Floats:
     """`image`, with whatever the counts clearly show to be missing from it put back.
 
     Shrinkage that lowers the squared error can still erase a lone source, or move light out of a
     region. So single pixels, regions and the total are each compared with the counts.
     """
+    from scipy.ndimage import maximum_filter
+
     data = noisy.likelihood
     image = np.clip(image, 0, data.upper)
     if isinstance(operator, Identity):
-        lone = data.deviance(image + 0.01 * data.typical) > 2 * math.log(image.size) + _LONE
-        image = np.where(lone, data.pointwise(), image)
-    for width, chance in _REGIONS:
-        signal = np.clip(operator.forward(image), 0, data.upper)
-        surplus = (data.counts - data.mean(signal)) / noisy.gain
-        variance = noisy.variance(signal) * data.gain / noisy.gain
-        window = blurred(np.eye(1, 8 * width + 1, 4 * width)[0], width)
-        areas = [min(1 / float(window @ window), length) for length in image.shape]
-        error = np.sqrt(np.maximum(blurred(variance, width), 0) / math.prod(areas))
-        missing = blurred(surplus, width)
-        missing -= np.clip(missing, -chance * error, chance * error)
-        light = blurred(signal * data.gain / noisy.gain, width)
-        image *= np.clip(1 + missing / np.maximum(light, 1e-6 * data.typical), 0, 2)
+        around = np.ones((3,) * image.ndim, bool)
+        around.flat[around.size // 2] = False
+        level = np.minimum(image, maximum_filter(image, footprint=around, mode="mirror"))
+        excess = data.deviance(level + 0.01 * data.typical) - 2 * math.log(image.size)
+        image = np.where(excess > _LONE, data.pointwise(), image)
+    signal, relative = np.clip(operator.forward(image), 0, data.upper), data.gain / noisy.gain
+    area = math.prod(min(2 * math.sqrt(math.pi) * _REGION, length) for length in image.shape)
+    missing = blurred(noisy.about(signal) - signal, _REGION)
+    error = np.sqrt(np.maximum(blurred(noisy.variance(signal) * relative, _REGION), 0) / area)
+    light = np.maximum(blurred(signal * relative, _REGION), 1e-6 * data.typical)
+    image = image * np.clip(1 + (missing - np.clip(missing, -error, error)) / light, 0, 2)
     return with_right_flux(image, data, operator, 1 / noisy.gain)
 
 
@@ -66,4 +73,4 @@ def with_right_flux(
     predicted = float(np.sum(weight * data.gain * operator.forward(image)))
     observed = float(np.sum(weight * (data.counts - data.baseline)))
     scaled = image * (observed / predicted) if predicted > 0 else image
-    return np.clip(scaled, 0, data.upper if operator.averages else math.inf)
+    return np.asarray(np.clip(scaled, 0, data.upper if operator.averages else math.inf))

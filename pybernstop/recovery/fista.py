@@ -44,7 +44,7 @@ def denoise_lines(lines: Floats, masses: float | Floats, weights: float | Floats
 
 
 class Fista:
-    """Projected gradient ascent on the flows, with momentum; x = data + weight·div(flows)/masses."""
+    """Projected ascent on the flows, with momentum; x = data + weight·div(flows)/masses."""
 
     first_check, decay = 64, 7.0
 

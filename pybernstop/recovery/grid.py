@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from itertools import pairwise
 
 import numpy as np
@@ -34,6 +34,11 @@ def aligned(size: int, dtype: DTypeLike, values: ArrayLike = 0) -> Floats:
 def dot(a: Floats, b: Floats) -> float:
     """The sum of a·b. BLAS would start its own threads, and round differently for each number."""
     return float(np.einsum("i,i", a.ravel(), b.ravel()))
+
+
+def outer(profiles: Iterable[Floats]) -> Floats:
+    """The array whose entries are products of one value from the profile of each axis."""
+    return np.asarray(reduce(np.multiply.outer, profiles))
 
 
 def as_field(values: ArrayLike, size: int, dtype: DTypeLike) -> Floats:
@@ -90,7 +95,7 @@ class Grid:
         return fields
 
     def sweep(self, kernel: Sweep, schedule: Floats, itemsize: int, workers: int) -> None:
-        """Run one iteration for each row of `schedule`. The result is the same for any `workers`."""
+        """One iteration for each row of `schedule`. The result is the same for any `workers`."""
         slabs = self.slabs
         slab_bytes = (2 + 2 * len(self.strides)) * self.slab * itemsize
         strips = min(workers, self.size * len(schedule) // _THREAD_WORK, slabs // 8)
@@ -101,7 +106,7 @@ class Grid:
                 check_abandoned()
                 kernel.run(schedule[start : start + batch], depth, 0, slabs)
             return
-        # Strips run ahead of their seams for as long as their width allows, then the seams catch up.
+        # Strips run ahead of their seams as far as their width allows, then the seams catch up.
         cuts = [slabs * strip // strips for strip in range(strips + 1)]
         batch = min(max(_CALL_WORK // self.size, depth), cuts[1] // 2)
         for start in range(0, len(schedule), batch):

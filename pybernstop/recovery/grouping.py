@@ -13,7 +13,7 @@ from pybernstop._checks import Floats
 from pybernstop._kernels.collaborate import MATRIX_TILE, PATCH_LINE, Filter
 from pybernstop._kernels.matching import WINDOW_RUN, match
 from pybernstop._threads import thread_map
-from pybernstop.recovery.grid import aligned
+from pybernstop.recovery.grid import aligned, outer
 
 _BATCH = 2048  # reference patches in one task, whatever the number of threads
 
@@ -47,7 +47,7 @@ def _with_transpose(basis: Floats, size: int) -> Floats:
 
 @functools.cache
 def _bases(sides: tuple[int, ...], members: int) -> tuple[Floats, Floats]:
-    """The cosine transform of a patch and the Haar transform of a group, as the kernel takes them."""
+    """The cosine transform of a patch and the Haar transform of a group, for the kernel."""
     within = functools.reduce(np.kron, map(_cosines, sides))
     width = -(-len(within) // MATRIX_TILE) * MATRIX_TILE
     return _with_transpose(within, width), _with_transpose(_haar(members), members)
@@ -124,9 +124,9 @@ def collaborate(
     boxes = [np.full(length, 1 / length) for length in layout.sides]
     variance = _slide(layout.flat(settings.noise * variance), boxes, layout.shape, False)
     noisy, pilot = layout.flat(noisy), None if pilot is None else layout.flat(pilot)
-    tapers = [np.kaiser(length, 2.0) for length in layout.sides]
+    tapers: list[Floats] = [np.kaiser(length, 2.0) for length in layout.sides]
     window = np.zeros((offsets.size // side, PATCH_LINE), np.float32)
-    window[:, :side] = functools.reduce(np.kron, tapers).reshape(-1, side)
+    window[:, :side] = outer(tapers).reshape(-1, side)
     lines = np.ascontiguousarray(offsets[::side])
 
     def run(references: NDArray[np.intp]) -> tuple[slice, Floats]:
@@ -150,6 +150,6 @@ def collaborate(
     for span, part in thread_map(run, [batch for batch in batches if batch.size], workers):
         sums[:, span] += part
     weights = _slide(sums[1], tapers, layout.shape, True).reshape(layout.shape)
-    return np.divide(
-        sums[0].reshape(layout.shape)[layout.inside], weights[layout.inside], dtype=float
+    return np.asarray(
+        np.divide(sums[0].reshape(layout.shape)[layout.inside], weights[layout.inside], dtype=float)
     )

@@ -81,7 +81,7 @@ class Job:
         workers = self.control.workers
         if self.method is None:
             recipe = auto.choose(make_folds(data, operator, importance, rng), workers)
-            return Choices(dispersion, recipe=recipe)
+            return Choices(dispersion, recipe=recipe.scaled(unit))
         weight = self.method.known_weight(data, workers)
         if weight is None:
             weight, _ = choose_weight(
@@ -122,7 +122,7 @@ class Job:
             return result(solution, self.method.objective(data, operator, scaled, solution.image))
         if choices.recipe is None or not data.counts.any():
             return result(Solution(np.zeros(operator.shape)))
-        return result(auto.follow(choices.recipe, data, operator, control))
+        return result(auto.follow(choices.recipe.scaled(1 / unit), data, operator, control))
 
     def _observe(self, pixels: Pixels, dispersion: float) -> Observation:
         shape = pixels.counts.shape

@@ -1,4 +1,4 @@
-"""`reconstruct` on a Dask array: signal by signal for a stack, in overlapping tiles for a mosaic."""
+"""`reconstruct` on a Dask array: a stack signal by signal, and a mosaic in overlapping tiles."""
 
 from __future__ import annotations
 

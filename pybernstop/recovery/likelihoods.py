@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from pybernstop._checks import Booleans, Floats, Integers
 from pybernstop.recovery.grid import as_field, dot
@@ -35,7 +35,9 @@ class KernelTerm(NamedTuple):
 
 def _log_ratio(observed: Floats, expected: Floats) -> Floats:
     """observed·log(observed/expected), with 0·log 0 = 0: huge where a count is impossible."""
-    return observed * (np.log(np.maximum(observed, TINY)) - np.log(np.maximum(expected, TINY)))
+    return np.asarray(
+        observed * (np.log(np.maximum(observed, TINY)) - np.log(np.maximum(expected, TINY)))
+    )
 
 
 def _shares(
@@ -137,6 +139,14 @@ class Likelihood(ABC):
         """A convex term with the same gradient and expected curvature at `signal`."""
         return self
 
+    def share(self, signal: Floats) -> float | Floats:
+        """What `convexified` multiplies each pixel's term by."""
+        return 1.0
+
+    def towards(self, anchor: Floats, signal: Floats) -> Floats:
+        """A point on the way from `anchor` to `signal`, at which `share` has changed but little."""
+        return signal
+
     def pooled(self) -> float:
         """The one level that explains the total of the counts."""
         level = np.sum(self.counts - self.baseline) / max(np.sum(self.gain), TINY)
@@ -148,8 +158,8 @@ class Likelihood(ABC):
         np.divide(self.counts - self.baseline, self.gain, out=level, where=self.gain > 0)
         return np.clip(level, 0, self.upper, out=level)
 
-    def only(self, kept: ArrayLike) -> Self:
-        """The same data with every pixel that is not `kept` ignored."""
+    def only(self, kept: bool | Booleans | Floats) -> Self:
+        """The same data, with each pixel's term multiplied by `kept`."""
         return replace(self, counts=self.counts * kept, exposure=self.exposure * kept)
 
     def _term(
@@ -282,7 +292,7 @@ class NegativeBinomial(Likelihood):
         return count_deviance(self.counts, self.mean(signal), self.dispersion)
 
     def unit_variance(self, signal: Floats) -> Floats:
-        return (signal + self._offset) * (1 + self.mean(signal) / self.dispersion)
+        return np.asarray((signal + self._offset) * (1 + self.mean(signal) / self.dispersion))
 
     def gradient(self, signal: Floats) -> Floats:
         mean = self.mean(signal)
@@ -292,8 +302,16 @@ class NegativeBinomial(Likelihood):
     def convexified(self, signal: Floats) -> Likelihood:
         if self.dispersion == math.inf:
             return self
-        share = 1 / (1 + self.mean(signal) / self.dispersion)
+        share = self.share(signal)
         return NegativeBinomial(share * self.counts, share * self.exposure, share * self.baseline)
+
+    def share(self, signal: Floats) -> Floats:
+        return 1 / (1 + self.mean(signal) / self.dispersion)
+
+    def towards(self, anchor: Floats, signal: Floats) -> Floats:
+        # Go two thirds of the way, and no further than changes the share by a factor of two.
+        distance = (self.dispersion + self.baseline) / np.maximum(self.exposure, 1e-30) + anchor
+        return anchor + np.clip((signal - anchor) / 1.5, -distance / 2, distance)
 
     @cached_property
     def _offset(self) -> float | Floats:
@@ -302,7 +320,9 @@ class NegativeBinomial(Likelihood):
     def tilted_minimiser(self, tilt: Floats) -> Floats:
         slope = self.exposure + tilt
         level = np.full(slope.shape, math.inf)
-        return np.divide(self.counts, slope, out=level, where=slope > 1e-100) - self._offset
+        return np.asarray(
+            np.divide(self.counts, slope, out=level, where=slope > 1e-100) - self._offset
+        )
 
     def kernel_term(self, dtype: DTypeLike) -> KernelTerm:
         return self._term(POISSON, self.exposure, self._offset, dtype)

@@ -27,7 +27,7 @@ class Operator(ABC):
     def reach(self) -> float | Floats:
         """The signal of an image of ones; exactly 0 where it is only rounding error."""
         sums = self.forward(np.ones(self.shape))
-        return sums * (sums > 1e-13 * sums.max())
+        return np.asarray(sums * (sums > 1e-13 * sums.max()))
 
     @cached_property
     def noise_gain(self) -> float:

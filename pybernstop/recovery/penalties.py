@@ -140,7 +140,7 @@ class UnitDual(Dual):
         )
 
     def prox(self, target: Floats, weight: float, upper: float, iterations: int) -> Floats:
-        return np.clip(target - weight, 0, upper)
+        return np.asarray(np.clip(target - weight, 0, upper))
 
 
 class WaveletL1(Penalty):

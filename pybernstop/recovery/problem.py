@@ -13,7 +13,7 @@ from pybernstop.recovery.grid import dot
 from pybernstop.recovery.iteration import relative_gap
 from pybernstop.recovery.likelihoods import Likelihood
 from pybernstop.recovery.operators import Identity, Operator
-from pybernstop.recovery.penalties import Dual, Penalty
+from pybernstop.recovery.penalties import Dual, Penalty, TotalVariation
 from pybernstop.recovery.smoothing import back_project
 
 
@@ -32,7 +32,24 @@ class Problem:
 
     @cached_property
     def first_guess(self) -> Floats:
+        return self.shrinkage * self._plain_guess
+
+    @cached_property
+    def _plain_guess(self) -> Floats:
         return back_project(self.likelihood, self.operator).ravel()
+
+    @cached_property
+    def shrinkage(self) -> float:
+        """About how much dimmer than the counts the minimiser is, where flatness is not free."""
+        if isinstance(self.penalty, TotalVariation):
+            return 1.0
+        flat = np.full(self.penalty.shape, self.likelihood.typical)
+        pull = float(
+            np.sum(
+                self.likelihood.mean(self.signal(flat)) * self.likelihood.share(self.signal(flat))
+            )
+        )
+        return 1 / (1 + self.weight * self.penalty.value(flat) / pull)
 
     def signal(self, image: Floats) -> Floats:
         """A x, less the negative rounding errors of a transform."""
@@ -77,9 +94,13 @@ class Problem:
         image, tilt, movement = image.reshape(shape), tilt.reshape(shape), movement.reshape(shape)
         convex = self.likelihood.convexified(image)
         best = convex.tilted_minimiser(tilt)
-        if not convex.curved.all():
-            best = np.where(convex.curved, best, np.clip(best, image - movement, image + movement))
-        best = np.clip(best, 0, min(convex.upper, 1e100))
+        curved = convex.curved if self.penalty.local else convex.counts > 0
+        if not curved.all():
+            best = np.where(curved, best, np.clip(best, image - movement, image + movement))
+        # A stand-in for a term that is not convex holds only near the image.
+        best = np.clip(
+            best, 0, min(convex.upper, 1e100) if convex is self.likelihood else 2 * image + movement
+        )
         bound = convex.misfit(best) + dot(tilt, best)
         if convex is not self.likelihood:
             bound += self.likelihood.misfit(image) - convex.misfit(image)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +14,20 @@ from pybernstop.recovery.method import Method
 from pybernstop.recovery.operators import Identity, Operator
 from pybernstop.recovery.penalties import TotalVariation
 from pybernstop.recovery.problem import Problem
-from pybernstop.recovery.smoothing import back_project, box_mean
+from pybernstop.recovery.smoothing import back_project, box_mean, supported
 from pybernstop.recovery.solve import solve
 
 ROUNDS = 3
 _JUMP = 1.2  # a jump of this many standard deviations halves an edge's weight
 _FLOOR = 0.1  # of the mean level: the noise is taken to be at least that of this much signal
+
+
+class _Round(NamedTuple):
+    """A data term and, along each axis, the weight and the noise σ of each edge."""
+
+    term: Likelihood
+    pulls: list[Floats]
+    noises: list[Floats]
 
 
 class ReweightedTV(Method):
@@ -44,14 +53,12 @@ class ReweightedTV(Method):
         if not likelihood.counts.any():
             return Solution(np.zeros(operator.shape))
         early = replace(control, tol=max(control.tol, ROUGH.tol), report=None)
-        direct = isinstance(operator, Identity)
-        term = LeastSquares.like(likelihood) if direct else likelihood
         image, iterations = None, 0
         for later in range(ROUNDS - 1, -1, -1):
-            if direct:
-                pulls, noises = _direct_noise(likelihood, image)
+            if isinstance(operator, Identity):
+                term, pulls, noises = _direct(likelihood, image)
             else:
-                pulls, noises = _indirect_noise(likelihood, operator, image)
+                term, pulls, noises = _indirect(likelihood, operator, image)
             if image is not None:
                 for axis, (pull, noise) in enumerate(zip(pulls, noises, strict=True)):
                     pull /= 1 + np.abs(np.diff(image, axis=axis)) / (_JUMP * noise)
@@ -70,38 +77,38 @@ def _on_edges(values: Floats) -> list[Floats]:
     return [(values[*lead, 1:] + values[*lead, :-1]) / 2 for lead in leads]
 
 
-def _direct_noise(data: Likelihood, image: Floats | None) -> tuple[list[Floats], list[Floats]]:
-    """On each edge, the standard deviation of the counts, and of the signal that they give.
+def _direct(data: Likelihood, image: Floats | None) -> _Round:
+    """Least squares, as for "log-tv", with edges that pull as hard as the counts are noisy.
 
-    The data term is then least squares, as for "log-tv". Unlike the likelihood's own, its pull on
-    a pixel does not fade as the estimate rises, so it keeps the flux and needs no good first guess.
+    Unlike the likelihood's own, its pull on a pixel does not fade as the estimate rises, so it
+    keeps the flux and needs no good first guess.
     """
     if image is None:
         surplus, gain = box_mean(data.counts - data.baseline, 3), box_mean(data.gain, 3)
-        level = np.clip(surplus / np.maximum(gain, 1e-3 * data.gain.mean()), 0, data.upper)
+        image = np.clip(surplus / np.maximum(gain, 1e-3 * data.gain.mean()), 0, data.upper)
+        exposure: Floats = np.maximum(box_mean(data.exposure, 3), 0)
     else:
-        level, gain = image, data.gain
-    units = data.unit_variance(_raised(level, data))
+        exposure = supported(data.exposure, _raised(image, data))
+    usual, level = replace(data, exposure=exposure), _raised(image, data)
     floor = _FLOOR * float(np.mean(data.gain * data.unit_variance(np.array(data.typical))))
-    pulls = [np.sqrt(v + floor) for v in _on_edges(np.maximum(gain, 0) * data.unit_variance(level))]
-    return pulls, [unit / pull for unit, pull in zip(_on_edges(units), pulls, strict=True)]
+    pulls = [np.sqrt(v + floor) for v in _on_edges(usual.gain * usual.unit_variance(image))]
+    units = usual.unit_variance(level)
+    term = LeastSquares.like(data).only(units / data.unit_variance(level))
+    return _Round(term, pulls, [u / pull for u, pull in zip(_on_edges(units), pulls, strict=True)])
 
 
-def _indirect_noise(
-    data: Likelihood, operator: Operator, image: Floats | None
-) -> tuple[list[Floats], list[Floats]]:
-    """On each edge, the noise in the likelihood's gradient, and in a pixel that was not blurred."""
+def _indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Round:
+    """The likelihood itself, with edges that pull as hard as its gradient is noisy."""
     image = back_project(data, operator) if image is None else image
     if operator.averages:
         information = operator.adjoint(data.gain) / data.unit_variance(_raised(image, data))
     else:
         signal = np.clip(operator.forward(image), 0, data.upper)
         information = operator.adjoint(data.gain / data.unit_variance(_raised(signal, data)))
-    noises = _on_edges(
-        np.maximum(information, 0.01 * np.median(information[information > 0])) ** -0.5
-    )
+    least = 0.01 * np.median(information[information > 1e-9 * information.max()])
+    noises = _on_edges(np.maximum(information, least) ** -0.5)
     spread = operator.noise_gain * np.sqrt(information.size / data.counts.size)
-    return [spread / noise for noise in noises], noises
+    return _Round(data, [spread / noise for noise in noises], noises)
 
 
 def _raised(level: Floats, data: Likelihood) -> Floats:

@@ -5,12 +5,11 @@ Pooling as Σk/Σm stays right where the trials depend on the outcomes; a mean o
 
 from __future__ import annotations
 
-from functools import reduce
-
 import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop.recovery.descent import descend
+from pybernstop.recovery.grid import outer
 from pybernstop.recovery.likelihoods import Likelihood
 from pybernstop.recovery.operators import Identity, Operator
 
@@ -19,6 +18,15 @@ def box_mean(values: Floats, width: int) -> Floats:
     from scipy.ndimage import uniform_filter
 
     return uniform_filter(values, width)
+
+
+def supported(exposure: Floats, signal: Floats) -> Floats:
+    """`exposure`, raised where a pixel has both less of it and fewer counts than its neighbours.
+
+    Such a pixel is known through them. One that is merely dark, or stopped early, is not.
+    """
+    around = np.minimum(box_mean(exposure, 5), box_mean(exposure * signal, 5) / signal)
+    return np.maximum(exposure, 0.8 * around)
 
 
 def filtered(values: Floats, response: Floats) -> Floats:
@@ -30,7 +38,7 @@ def filtered(values: Floats, response: Floats) -> Floats:
 
 def _gaussian(shape: tuple[int, ...], width: float) -> Floats:
     bends = (np.cos(np.pi / length * np.arange(length)) - 1 for length in shape)
-    return np.asarray(reduce(np.multiply.outer, [np.exp(width**2 * bend) for bend in bends]))
+    return outer(np.exp(width**2 * bend) for bend in bends)
 
 
 def blurred(values: Floats, width: float) -> Floats:
@@ -39,16 +47,16 @@ def blurred(values: Floats, width: float) -> Floats:
 
 
 def best_width(values: Floats, variance: float) -> float:
-    """The blur of least squared error, by Stein's unbiased estimate, for noise of this `variance`."""
+    """The blur of least error for noise of this `variance`, by Stein's unbiased estimate."""
     from scipy.fft import dctn
 
     power = dctn(values, norm="ortho") ** 2
 
-    def risk(octaves: float) -> float:
-        kept = _gaussian(values.shape, 2**octaves)
+    def risk(width: float) -> float:
+        kept = _gaussian(values.shape, width)
         return float(np.sum((1 - kept) ** 2 * power + 2 * variance * kept))
 
-    return float(2 ** descend(risk, 0.6))
+    return descend(risk)
 
 
 def back_project(likelihood: Likelihood, operator: Operator) -> Floats:
@@ -62,4 +70,4 @@ def back_project(likelihood: Likelihood, operator: Operator) -> Floats:
     # A little of the overall level fills the holes, and keeps every mean count positive.
     prior = 0.01 * gain.mean()
     guess = (np.maximum(surplus, 0) + prior * level) / (gain + prior)
-    return np.minimum(guess, likelihood.upper)
+    return np.asarray(np.minimum(guess, likelihood.upper))

@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from pybernstop.recovery import fista
+from pybernstop.recovery.direct_tv import DirectTV
 from pybernstop.recovery.iteration import Control, Solution, iterate
 from pybernstop.recovery.likelihoods import LeastSquares
 from pybernstop.recovery.operators import Identity
 from pybernstop.recovery.penalties import L1, TotalVariation
-from pybernstop.recovery.primal_dual import DirectTV, PrimalDual
+from pybernstop.recovery.primal_dual import PrimalDual
 from pybernstop.recovery.problem import Problem
 from pybernstop.recovery.spiral import Spiral
 

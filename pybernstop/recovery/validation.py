@@ -13,7 +13,7 @@ from pybernstop._threads import thread_map
 from pybernstop.recovery.convolution import Convolution
 from pybernstop.recovery.descent import descend
 from pybernstop.recovery.grid import dot
-from pybernstop.recovery.iteration import ROUGH, Solution
+from pybernstop.recovery.iteration import ROUGH, Control, Solution
 from pybernstop.recovery.likelihoods import TINY, Binomial, Likelihood
 from pybernstop.recovery.method import Method, unpadded
 from pybernstop.recovery.operators import Operator
@@ -21,6 +21,7 @@ from pybernstop.recovery.penalised import quick_image
 from pybernstop.recovery.smoothing import box_mean, filtered
 
 PARTS = 5
+_CLOSE = Control(2e-4, 1000)  # under a matrix, a rough fit lags behind its weight
 _HIDDEN = 0.1  # detail that a blur leaves less of its power than this is not fully restored
 _ENOUGH_PIXELS = 70_000  # held-out pixels that settle a setting to a few hundredths of a dB
 
@@ -48,7 +49,7 @@ class Fold:
         self._held, self._weight = held, weight
 
     def signal_residual(self, signal: Floats) -> Floats:
-        return self._root * signal - self._target
+        return np.asarray(self._root * signal - self._target)
 
     def residual(self, image: Floats) -> Floats:
         """That of the image's signal, evened out so that errors count as they do in the image."""
@@ -76,7 +77,8 @@ def make_folds(
         seen = box_mean(1.0 * (data.gain > 0), 7)
         weight = seen / np.maximum(box_mean(data.gain, 7), 1e-9 * data.gain.mean())
     weight = importance * np.maximum(weight, 0)
-    count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS if data.counts.mean() < 1 else 3)
+    scarce = data.counts.mean() < 1 or data.counts.size < 1000
+    count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS if scarce else 3)
     return [Fold(*parts, operator, weight) for parts in islice(data.splits(PARTS, rng), count)]
 
 
@@ -85,7 +87,8 @@ def choose_weight(
 ) -> tuple[float, list[Floats]]:
     """The weight for the whole of the data, and each fold's image at about that weight."""
     first = method.first_weight(folds[0].training, folds[0].operator)
-    control = ROUGH.with_workers(max(workers // len(folds), 1))
+    control = ROUGH if folds[0].operator.averages else _CLOSE
+    control = control.with_workers(max(workers // len(folds), 1))
     starts: list[Solution | None] = [None] * len(folds)
 
     def fit(index: int, factor: float) -> Floats:
@@ -106,15 +109,15 @@ def search(
     """The factor, near 1, for which ``make(fold, factor)`` is best, and the best images tried."""
     best: tuple[float, list[Floats]] = (np.inf, [])
 
-    def error(octaves: float) -> float:
+    def error(factor: float) -> float:
         nonlocal best
-        images = thread_map(lambda index: make(index, 2**octaves), range(len(residuals)), workers)
+        images = thread_map(lambda index: make(index, factor), range(len(residuals)), workers)
         errors = [residual(image) for residual, image in zip(residuals, images, strict=True)]
         total = sum(dot(values, values) for values in errors)
         best = min(best, (total, images), key=lambda trial: trial[0])
         return total
 
-    return 2 ** descend(error, 0.6), best[1]
+    return descend(error), best[1]
 
 
 def best_shares(residuals: Sequence[Sequence[Floats]], beliefs: Sequence[Belief]) -> Floats:
@@ -125,7 +128,7 @@ def best_shares(residuals: Sequence[Sequence[Floats]], beliefs: Sequence[Belief]
     from scipy.optimize import nnls
 
     count = len(beliefs)
-    gram, slope, noise = np.zeros((count, count)), np.zeros(count), 0.0
+    gram, slope, noise = np.zeros((count, count)), np.zeros(count), np.zeros(count)
     usual, spread, least = np.transpose(beliefs)
     for candidates in residuals:
         rows = np.reshape(candidates, (count, -1))
@@ -133,12 +136,13 @@ def best_shares(residuals: Sequence[Sequence[Floats]], beliefs: Sequence[Belief]
         rows -= common
         gram += np.einsum("ik,jk", rows, rows)
         slope += np.einsum("ik,k", rows, common)
-        noise += dot(np.einsum("ik,ik->k", rows, rows), common**2)
-    if noise == 0:
-        return np.asarray(usual)
-    # Over the change d from the usual shares, minimise dᵀGd + 2·slopeᵀd + noise·Σ(d/spread)².
+        noise += np.einsum("ik,ik,k->i", rows, rows, common**2)
     scale = np.trace(gram)
-    curvature = (gram + np.diag(noise / scale / spread**2)) / scale
+    if scale == 0:
+        return np.asarray(usual)
+    # Over the change d from the usual shares, minimise dᵀGd + 2·slopeᵀd + Σ noise·(d/spread)².
+    noise /= np.maximum(np.diag(gram), 1e-12 * scale)
+    curvature = (gram + np.diag(noise / spread**2)) / scale
     root = np.linalg.cholesky(curvature + 1e-9 * np.eye(count) + 1e3 * curvature.max())  # Σd = 0
     target = root.T @ (usual - least) - np.linalg.solve(root, slope / scale)
     shares = least + nnls(root.T, target, maxiter=100 * count)[0]

@@ -10,8 +10,9 @@ from pybernstop._checks import Floats
 
 
 class WaveletBasis:
-    """The periodic transform, to PyWavelets' default depth, of an image at least as large as `shape`.
+    """The periodic transform, of an image at least as large as `shape`.
 
+    Its depth is PyWavelets' default, but at least 3 where the image has room.
     Each length is rounded up until it can be halved at every level; see `Padded`.
     """
 
@@ -29,7 +30,9 @@ class WaveletBasis:
             )
         self._axes = [axis for axis, length in enumerate(shape) if length > 1]
         shortest = min((shape[axis] for axis in self._axes), default=1)
-        self._levels = max(pywt.dwt_max_level(shortest, self._wavelet), 1)
+        self._levels = max(
+            pywt.dwt_max_level(shortest, self._wavelet), min(shortest.bit_length() - 1, 3), 1
+        )
         unit = 2**self._levels
         self.shape = tuple(-(-length // unit) * unit if length > 1 else 1 for length in shape)
 

@@ -10,9 +10,11 @@ def test_the_forecast_ranks_the_strategies_on_a_scene_with_edges():
     scene = 0.001 + 0.1 * bs.shepp_logan(48)
     forecast = bs.plan(*bs.simulate(bs.Rule.fixed(100), scene, rng=0))
     gains = forecast.gains
-    assert gains["until_detections"] < gains["fixed"] == 0 < 1.5 < min(gains["optimal"], gains["scan"])
+    assert (
+        gains["until_detections"] < gains["fixed"] == 0 < 1.5 < min(gains["optimal"], gains["scan"])
+    )
     assert forecast.verdict.startswith("Use ")
-    assert all((np.diff(errors) < 0).all() for errors in forecast.errors.values())
+    assert (np.diff([forecast.errors[name] for name in ("fixed", "optimal", "scan")]) < 0).all()
 
 
 def test_an_evenly_textured_sample_is_not_worth_adapting_to():

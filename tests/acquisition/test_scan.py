@@ -18,7 +18,9 @@ def finish(scan, scene, alter=lambda plan: plan):
 
 
 def begun(passes=2):
-    scan = bs.Scan((16, 16), 80, max_trials=300, mask=np.eye(16, dtype=bool), background=1e-3, rng=5)
+    scan = bs.Scan(
+        (16, 16), 80, max_trials=300, mask=np.eye(16, dtype=bool), background=1e-3, rng=5
+    )
     for seed in range(passes):
         plan = scan.ask()
         scan.tell(np.random.default_rng(seed).binomial(plan, 3 * PHANTOM[:16, 16:32]), plan)
@@ -57,7 +59,12 @@ def test_plans_spend_the_budget_within_every_limit(shape, budget, headroom, seed
 
 @pytest.mark.parametrize(
     "alter",
-    [lambda plan: plan // 2, lambda plan: plan + 3, lambda plan: plan * (PHANTOM < 0.1), np.zeros_like],
+    [
+        lambda plan: plan // 2,
+        lambda plan: plan + 3,
+        lambda plan: plan * (PHANTOM < 0.1),
+        np.zeros_like,
+    ],
 )
 def test_trials_may_differ_from_the_plan(alter):
     scan = bs.Scan(PHANTOM.shape, 40, max_trials=100)

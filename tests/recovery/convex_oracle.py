@@ -22,8 +22,12 @@ def penalty_matrix(method, shape, wavelet="haar"):
     if method == "l1":
         return np.eye(int(np.prod(shape)))
     if method == "wavelet":
-        return matrix_of(lambda x: pywt.ravel_coeffs(pywt.wavedecn(x, wavelet, "periodization"))[0], shape)
-    return np.vstack([matrix_of(lambda x, a=a: np.diff(x, axis=a), shape) for a in range(len(shape))])
+        return matrix_of(
+            lambda x: pywt.ravel_coeffs(pywt.wavedecn(x, wavelet, "periodization"))[0], shape
+        )
+    return np.vstack(
+        [matrix_of(lambda x, a=a: np.diff(x, axis=a), shape) for a in range(len(shape))]
+    )
 
 
 def negative_log_likelihood(signal, counts, trials=None, exposure=1.0, background=0.0, seen=True):

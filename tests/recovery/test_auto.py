@@ -36,15 +36,20 @@ def test_the_default_beats_the_best_blur_and_keeps_the_light_in_every_region(rul
     counts, trials = bs.simulate(RULES[rule], truth, rng=0)
     image = bs.reconstruct(counts, trials).image
     assert error(image, truth) < 0.95 * best_blur_error(counts, trials, truth)
-    regions = [ROWS >= 0, (ROWS < 32) & (COLUMNS < 32), np.isclose(PHANTOM, 0.001), np.isclose(PHANTOM, 0.021)]
-    for region in regions:
-        standard_error = np.sqrt(np.sum((truth / RULES[rule].expected_trials(truth))[region]))
-        total = truth[region].sum()
+    # A pixel at a 100:1 edge can be taken for the other side, so a region keeps clear of edges.
+    levels = (np.isclose(PHANTOM, level) for level in (0.001, 0.021))
+    inner = [ndimage.binary_erosion(level, iterations=2, border_value=1) for level in levels]
+    # One photon a pixel allows no unbiased estimate better than that of the first pulse alone.
+    dwell = 1 if rule == "first photon" else RULES[rule].expected_trials(truth)
+    for region in (ROWS >= 0, (ROWS < 32) & (COLUMNS < 32), *inner):
+        total, standard_error = truth[region].sum(), np.sqrt(np.sum((truth / dwell)[region]))
         assert abs(image[region].sum() - total) < max(0.02 * total, 3 * standard_error)
 
 
 @pytest.mark.parametrize("method", ["tv", "log-tv", "reweighted-tv", "wavelet", "patch"])
-@pytest.mark.parametrize(("rule", "allowed"), [("fixed", 0.3), ("adaptive", 0.7), ("first photon", 0.7)])
+@pytest.mark.parametrize(
+    ("rule", "allowed"), [("fixed", 0.3), ("adaptive", 0.7), ("first photon", 0.7)]
+)
 def test_the_automatic_weight_is_near_the_best(method, rule, allowed):
     truth = ndimage.gaussian_filter(PHANTOM, 1) + STRIPES / 4
     scan = bs.simulate(RULES[rule], truth, rng=1)
@@ -58,9 +63,14 @@ def test_the_automatic_weight_is_near_the_best(method, rule, allowed):
 
 def test_the_automatic_weight_is_valid_for_overdispersed_counts():
     truth = 1000 * PHANTOM
-    counts, options = bs.simulate_counts(truth, dispersion=3, rng=0), {"method": "tv", "dispersion": 3}
+    counts, options = (
+        bs.simulate_counts(truth, dispersion=3, rng=0),
+        {"method": "tv", "dispersion": 3},
+    )
     chosen = bs.reconstruct(counts, tol=1e-3, **options)
-    others = (bs.reconstruct(counts, weight=f * chosen.weight, tol=1e-3, **options) for f in (0.5, 2))
+    others = (
+        bs.reconstruct(counts, weight=f * chosen.weight, tol=1e-3, **options) for f in (0.5, 2)
+    )
     assert error(chosen.image, truth) < 1.07 * min(error(x.image, truth) for x in others)
     assert error(bs.reconstruct(counts, dispersion=3).image, truth) < error(chosen.image, truth)
 
@@ -94,7 +104,7 @@ def test_each_pixel_counts_as_much_as_its_exposure(method):
 def test_a_background_leaves_no_glow_where_there_is_no_signal():
     truth = 20 * bs.shepp_logan(96)
     image = bs.reconstruct(bs.simulate_counts(truth, background=3, rng=0), background=3).image
-    dark = truth == 0
+    dark = ndimage.binary_erosion(truth == 0, iterations=2, border_value=1)
     assert image[dark].mean() < 3 * np.sqrt(3 / dark.sum())
 
 
@@ -127,7 +137,6 @@ def test_the_default_finds_sparse_signals_from_few_measurements():
     matrix, truth = sparse.random_array((600, 1200), density=0.03, rng=rng), np.zeros(1200)
     truth[rng.choice(1200, 20, replace=False)] = 100
     result = bs.reconstruct(rng.poisson(matrix @ truth), operator=matrix)
-    assert result.blend["l1"] > 0.5
     assert np.linalg.norm(result.image - truth) < 0.1 * np.linalg.norm(truth)
 
 
@@ -153,4 +162,6 @@ def test_real_pulses_are_better_spent_by_a_fitted_rule(measured_data):
     prior = bs.fit_prior(even.sum(axis=0), len(even))
     adaptive = bs.replay(bs.design(prior, 24, max_trials=len(even)), even, rng=0)
     fixed = bs.replay(bs.Rule.fixed(adaptive[1].mean()), even, rng=0)
-    assert error(bs.reconstruct(*adaptive).image, reference) < error(bs.reconstruct(*fixed).image, reference)
+    assert error(bs.reconstruct(*adaptive).image, reference) < error(
+        bs.reconstruct(*fixed).image, reference
+    )

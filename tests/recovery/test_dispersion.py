@@ -13,14 +13,21 @@ PSF = np.outer(*[np.exp(-(np.arange(-2, 3) ** 2) / 2)] * 2)
 def test_r_is_recovered_from_one_blurred_image(r):
     counts = bs.simulate_counts(300 * bs.shepp_logan(160), psf=PSF, dispersion=r, rng=0)
     assert bs.fit_dispersion(counts) == pytest.approx(r, 0.25)
-    assert bs.reconstruct(counts, psf=PSF, method="tv", weight=0.01, tol=0.1).dispersion == pytest.approx(r, 0.25)
+    assert bs.reconstruct(
+        counts, psf=PSF, method="tv", weight=0.01, tol=0.1
+    ).dispersion == pytest.approx(r, 0.25)
 
 
 @pytest.mark.parametrize("r", [0.05, 2, 30])
 @pytest.mark.parametrize("level", [1.5, 100])
 def test_r_is_recovered_from_frames_of_any_scene_that_bleaches(r, level):
-    scene = np.random.default_rng(0).gamma(2, level / 2, (64, 64)) * np.linspace(1.2, 0.8, 20)[:, None, None]
-    assert bs.fit_dispersion(bs.simulate_counts(scene, dispersion=r, rng=1)) == pytest.approx(r, 0.25)
+    scene = (
+        np.random.default_rng(0).gamma(2, level / 2, (64, 64))
+        * np.linspace(1.2, 0.8, 20)[:, None, None]
+    )
+    assert bs.fit_dispersion(bs.simulate_counts(scene, dispersion=r, rng=1)) == pytest.approx(
+        r, 0.25
+    )
 
 
 @pytest.mark.parametrize("shape", [(20_000,), (30, 30, 30)])

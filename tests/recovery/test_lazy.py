@@ -39,7 +39,9 @@ def test_nothing_is_read_until_it_is_asked_for(shape):
     def unreadable(block):
         raise OSError("read")
 
-    counts = da.zeros(shape, dtype=int).map_blocks(unreadable, meta=np.zeros((0,) * len(shape), int))
+    counts = da.zeros(shape, dtype=int).map_blocks(
+        unreadable, meta=np.zeros((0,) * len(shape), int)
+    )
     result = bs.reconstruct(counts, counts)
     assert result.image.shape == shape
     with pytest.raises(OSError, match="read"):
@@ -56,7 +58,11 @@ def test_a_stack_on_a_cluster_is_the_stack_in_memory():
     frames = np.stack([COUNTS[:40, :50], 0 * COUNTS[:40, :50], COUNTS[40:80, :50]], axis=-1)
     expected = bs.reconstruct(frames, 100, axes=(0, 1))
     result = bs.reconstruct(da.from_array(frames, (25, 50, 1)), 100, axes=(0, 1))
-    local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
     with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster):
         image, weight = dask.compute(result.image, result.weight)
     np.testing.assert_array_equal(image, expected.image)

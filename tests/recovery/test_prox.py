@@ -61,7 +61,9 @@ def test_the_mean_is_kept_and_the_range_does_not_grow(y):
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_the_units_do_not_matter(scale):
     y = noisy_steps((30, 30))
-    np.testing.assert_allclose(bs.prox_tv(scale * y, scale * 0.2) / scale, bs.prox_tv(y, 0.2), atol=1e-4)
+    np.testing.assert_allclose(
+        bs.prox_tv(scale * y, scale * 0.2) / scale, bs.prox_tv(y, 0.2), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("weight", [1e-20, 1e20])
@@ -90,7 +92,9 @@ def test_other_axes_index_independent_signals(axes):
     other = 1 if np.ndim(axes) else 2
     inner = None if np.ndim(axes) else axes
     apart = [bs.prox_tv(part, 0.2, axes=inner, tol=1e-10) for part in np.moveaxis(y, other, 0)]
-    np.testing.assert_allclose(bs.prox_tv(y, 0.2, axes=axes, tol=1e-10), np.stack(apart, other), atol=1e-4)
+    np.testing.assert_allclose(
+        bs.prox_tv(y, 0.2, axes=axes, tol=1e-10), np.stack(apart, other), atol=1e-4
+    )
 
 
 def test_masked_entries_carry_no_weight():

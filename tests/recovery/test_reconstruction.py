@@ -40,16 +40,27 @@ def test_memory_layout_does_not_matter_and_inputs_are_not_changed(method, tmp_pa
     mapped = np.load(tmp_path / "counts.npy", mmap_mode="r")
     for view in (mapped, COUNTS.T, COUNTS[::-1, ::2], np.broadcast_to(COUNTS[12], (9, 21))):
         copy, trials = np.array(view, order="C"), np.broadcast_to(50, view.shape)
-        np.testing.assert_array_equal(image(view, trials, method=method), image(copy, 50, method=method))
+        np.testing.assert_array_equal(
+            image(view, trials, method=method), image(copy, 50, method=method)
+        )
         np.testing.assert_array_equal(view, copy)
 
 
-@pytest.mark.parametrize(("method", "psf"), [(m, None) for m in METHODS] + [(m, PSF) for m in WITH_PSF])
+@pytest.mark.parametrize(
+    ("method", "psf"), [(m, None) for m in METHODS] + [(m, PSF) for m in WITH_PSF]
+)
 def test_no_counts_one_count_and_all_counts_stay_in_range(method, psf):
     none = np.zeros((32, 32), int)
     one = none.copy()
     one[9, 20] = 1
-    for counts, trials in ((none, 5), (none, None), (none, 0), (one, 5), (one, None), (none + 5, 5)):
+    for counts, trials in (
+        (none, 5),
+        (none, None),
+        (none, 0),
+        (one, 5),
+        (one, None),
+        (none + 5, 5),
+    ):
         result = image(counts, trials, method=method, psf=psf)
         assert 0 <= result.min() <= result.max() <= (np.inf if trials is None else 1)
         assert result.any() <= counts.any()
@@ -59,10 +70,10 @@ def test_no_counts_one_count_and_all_counts_stay_in_range(method, psf):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("shape", [(1,), (1, 1), (1, 7), (2, 2), (7, 1), (17, 19), (129, 255)])
 def test_every_shape_comes_back(method, shape):
-    counts = np.random.default_rng(0).poisson(9, shape)
+    counts = np.random.default_rng(0).poisson(200, shape)
     result = image(counts, method=method, tol=1e-2)
     assert result.shape == shape
-    assert result.mean() == pytest.approx(counts.mean(), 0.5)
+    assert result.mean() == pytest.approx(counts.mean(), 0.1)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -97,7 +108,9 @@ def test_a_stack_is_its_separate_frames(method):
 
 
 @pytest.mark.parametrize("method", ["auto", "tv", "reweighted-tv"])
-@pytest.mark.parametrize("psf", [PSF, np.arange(1, 13).reshape(3, 4)[:, [0, 1, 3, 2]][[0, 2, 1]], np.ones((41, 41))])
+@pytest.mark.parametrize(
+    "psf", [PSF, np.arange(1, 13).reshape(3, 4)[:, [0, 1, 3, 2]][[0, 2, 1]], np.ones((41, 41))]
+)
 def test_a_flat_image_stays_flat_under_any_psf(method, psf):
     np.testing.assert_allclose(image(np.full((17, 19), 40), psf=psf, method=method), 40, rtol=0.01)
 
@@ -105,7 +118,10 @@ def test_a_flat_image_stays_flat_under_any_psf(method, psf):
 @pytest.mark.parametrize("method", ["auto", "tv"])
 @pytest.mark.parametrize("place", [(8, 11), (1, 17)])
 def test_an_even_asymmetric_psf_neither_shifts_nor_wraps(method, place):
-    psf, truth = np.array([[0, 1, 0, 0], [1, 3, 2, 0], [0, 2, 6, 1], [0, 0, 1, 0]]), np.zeros((17, 19))
+    psf, truth = (
+        np.array([[0, 1, 0, 0], [1, 3, 2, 0], [0, 2, 6, 1], [0, 0, 1, 0]]),
+        np.zeros((17, 19)),
+    )
     truth[place] = 5000
     result = image(bs.simulate_counts(truth, psf=psf, rng=0), psf=psf, method=method)
     assert result.min() >= 0
@@ -125,7 +141,9 @@ def test_reaching_max_iter_is_reported(method):
 
 def test_the_callback_sees_the_solve_progress():
     seen = []
-    result = bs.reconstruct(COUNTS, method="tv", weight=1, tol=1e-7, callback=seen.append, progress=True)
+    result = bs.reconstruct(
+        COUNTS, method="tv", weight=1, tol=1e-7, callback=seen.append, progress=True
+    )
     assert seen[0].iterations < seen[-1].iterations == result.iterations
     np.testing.assert_array_equal(seen[-1].image, result.image)
 

@@ -142,11 +142,16 @@ def test_both_solvers_agree_on_overdispersed_counts(method):
 
 def test_a_huge_dispersion_is_poisson():
     counts, data = observed(np.eye(64), False, False)
-    fits = [bs.reconstruct(counts, method="tv", weight=4, dispersion=r, **data) for r in (1e12, math.inf)]
+    fits = [
+        bs.reconstruct(counts, method="tv", weight=4, dispersion=r, **data)
+        for r in (1e12, math.inf)
+    ]
     assert fits[0].objective == pytest.approx(fits[1].objective, abs=1e-3)
 
 
-@pytest.mark.parametrize("wrap", [sparse.csr_array, sparse.coo_matrix, aslinearoperator, pylops.MatrixMult])
+@pytest.mark.parametrize(
+    "wrap", [sparse.csr_array, sparse.coo_matrix, aslinearoperator, pylops.MatrixMult]
+)
 def test_every_kind_of_operator_gives_one_answer(wrap):
     counts, data = observed(MATRIX, False, False)
     settings = {"shape": SHAPE, "method": "tv", "weight": 4, "tol": 1e-8, **data}
@@ -169,7 +174,9 @@ def test_the_scale_of_the_operator_or_the_exposure_changes_nothing(scale, method
 @pytest.mark.parametrize("method", ["tv", "log-tv", "reweighted-tv", "wavelet", "l1", "patch"])
 def test_a_weight_of_zero_is_maximum_likelihood(method):
     counts, _ = observed(np.eye(64), True, False)
-    np.testing.assert_allclose(bs.reconstruct(counts, 30, method=method, weight=0).image, counts / 30)
+    np.testing.assert_allclose(
+        bs.reconstruct(counts, 30, method=method, weight=0).image, counts / 30
+    )
 
 
 @pytest.mark.parametrize("psf", [None, PSF])

@@ -1,0 +1,75 @@
+"""Counts as a signal plus noise, which is what a linear filter needs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop.recovery import fista
+from pybernstop.recovery.grid import Grid
+from pybernstop.recovery.iteration import ROUGH
+from pybernstop.recovery.likelihoods import TINY, Likelihood
+from pybernstop.recovery.penalised import quick_image
+from pybernstop.recovery.smoothing import best_width, box_mean, supported
+
+
+class NoisySignal:
+    """The counts as `values`: the signal, plus noise of zero mean and known `variance`.
+
+    k/m will not do. It is biased where the trials depend on the outcomes, and wild where they are
+    few. With a rough `guess` g and the trials m̄ that such a pixel gets, g + (k − m·g)/m̄ is neither.
+    """
+
+    def __init__(self, likelihood: Likelihood, workers: int, guess: Floats | None = None):
+        self.likelihood = self._usual = likelihood
+        self._even = likelihood.gain.min() == likelihood.gain.max()
+        if self._even:
+            self.values = (likelihood.counts - likelihood.baseline) / likelihood.gain
+        else:
+            guess = quick_image(likelihood, workers) if guess is None else guess
+            self._usual = replace(likelihood, exposure=_usual_exposure(likelihood, guess, workers))
+            self.values = self.about(guess)
+
+    @property
+    def gain(self) -> Floats:
+        """That of a pixel with the usual exposure for its place."""
+        return self._usual.gain
+
+    def about(self, guess: Floats) -> Floats:
+        """The values for a better `guess`."""
+        if self._even:
+            return self.values
+        data, level = self.likelihood, self._raised(guess)
+        # A background swamps a pixel of little exposure, which must then count for even less.
+        return guess + (data.counts - data.mean(guess)) / data.unit_variance(level) * self.variance(
+            guess
+        )
+
+    def variance(self, signal: Floats) -> Floats:
+        return self._usual.unit_variance(self._raised(signal)) / self.gain
+
+    def _raised(self, signal: Floats) -> Floats:
+        return (np.clip(signal, 0, self.likelihood.upper) + 0.02 * self.likelihood.typical) / 1.02
+
+    def best_width(self) -> float:
+        """The width of the plain blur that would leave the least error."""
+        variance = self.variance(box_mean(self.values, 3)) * self.likelihood.gain / self.gain
+        return best_width(self.values, float(variance.mean()))
+
+
+def _usual_exposure(likelihood: Likelihood, guess: Floats, workers: int) -> Floats:
+    """The exposure, smoothed wherever it varies no more than stopping on counts could make it."""
+    own, seen = likelihood.exposure, likelihood.exposure > 0
+    around = box_mean(own, 5) / np.maximum(box_mean(1.0 * seen, 5), TINY)
+    filled = np.where(seen, own, np.where(around > 1e-6 * own.mean(), around, own[seen].mean()))
+    filled = supported(filled, guess + 0.02 * likelihood.typical)
+    # Stopping on k counts leaves a relative scatter of about 1/√k; planned trials have far less.
+    logs, masses = np.log(filled), np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))
+    scatter = math.sqrt(np.mean(np.minimum((masses * (logs - box_mean(logs, 3))) ** 2, 4)))
+    control = ROUGH.with_workers(workers)
+    smooth = fista.denoise(logs, masses, min(3 * scatter, 1.5), Grid(own.shape), control).image
+    usual = np.exp(smooth)
+    return np.asarray(usual * box_mean(filled / usual, 15))
