@@ -101,7 +101,7 @@ def _indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Ro
     """The likelihood itself, with edges that pull as hard as its gradient is noisy."""
     image = back_project(data, operator) if image is None else image
     if operator.averages:
-        information = operator.adjoint(data.gain) / data.unit_variance(_raised(image, data))
+        information: Floats = operator.adjoint(data.gain) / data.unit_variance(_raised(image, data))
     else:
         signal = np.clip(operator.forward(image), 0, data.upper)
         information = operator.adjoint(data.gain / data.unit_variance(_raised(signal, data)))

@@ -1,18 +1,8 @@
-"""The speed of `design` and `simulate`, each beside the plain NumPy that a user would write.
-
-Run it alone with ``python bench/stopping_speed.py``. Each ``*_jobs`` function returns two
-functions of no arguments, ours and the peer's, with all set-up already done.
-"""
+"""Designing a stopping rule in the plain NumPy that a user would write."""
 
 import math
-import time
-from functools import partial
 
 import numpy as np
-
-import pybernstop as bs
-
-PRIOR, BUDGET = bs.Beta(2, 152), 200
 
 
 def threshold_in_numpy(prior, price, depth):
@@ -61,47 +51,3 @@ def design_in_numpy(prior, budget, method):
         middle = attempt(math.sqrt(dear[0] * cheap[0]))
         dear, cheap = (middle, cheap) if middle[1] < budget else (dear, middle)
     return np.interp(budget, [dear[1], cheap[1]], [dear[2], cheap[2]])
-
-
-def design_jobs(method="optimal", prior=PRIOR, budget=BUDGET):
-    """Ours returns a rule, and the peer only that rule's risk."""
-    ours = partial(bs.design, prior, budget, method=method)
-    return ours, partial(design_in_numpy, prior, budget, method)
-
-
-def simulate_jobs(size=1024, workers=1):
-    """The adaptive rule against NumPy's fixed dwell, both spending the budget on the phantom."""
-    scene = 0.001 + 0.1 * bs.shepp_logan(size)
-    ours = partial(
-        bs.simulate, bs.design(PRIOR, BUDGET, scene=scene), scene, rng=0, workers=workers
-    )
-    return ours, partial(np.random.default_rng(0).binomial, BUDGET, scene)
-
-
-def best_time(job, repeats):
-    """The shortest wall-clock time of several runs, in seconds."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        job()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def main():
-    rows = []
-    for method in ("optimal", "threshold"):
-        ours, peer = design_jobs(method)
-        np.testing.assert_allclose(ours().mse(), peer(), rtol=1e-9)
-        rows.append((f"design, {method}", best_time(ours, 20), best_time(peer, 3), 30))
-    ours, peer = simulate_jobs()
-    rows.append(("simulate", best_time(ours, 20), best_time(peer, 20), 1 / 1.5))
-    two, one = (best_time(simulate_jobs(2048, workers)[0], 10) for workers in (2, 1))
-    rows.append(("simulate, 2 threads against 1", two, one, 1.7))
-    print(f"{'job':32}{'ours, ms':>10}{'peer, ms':>10}{'speed-up':>10}{'target':>8}")
-    for name, ours, peer, target in rows:
-        print(f"{name:32}{1e3 * ours:10.1f}{1e3 * peer:10.1f}{peer / ours:10.2f}{target:8.2f}")
-
-
-if __name__ == "__main__":
-    main()
