@@ -1,7 +1,7 @@
 """What the flows of a TV solve say about its image, worked out in double precision.
 
-Arrays are laid out as in tv.pyx. `axes` holds (stride, flow, bound) for each axis, with each flow
-starting at the edge of pixel 0.
+Arrays are laid out as in tv.pyx. `axes` holds (stride, flow, bound) for each axis; each flow starts
+with at least a stride of zeros, and ends with the edge of the last pixel.
 """
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from cython cimport floating
 from fields cimport BLOCK, Field, address, block_at, field
 from libc.stdint cimport int32_t
+from libc.string cimport memset
 from simd cimport vectorised
 
 cdef struct Edges:
@@ -21,30 +22,97 @@ cdef int read_axes(Edges* edges, list axes, Py_ssize_t size, Py_ssize_t itemsize
     if len(axes) > 3 or not all([axis[0] > 0 for axis in axes]):
         raise ValueError("expected at most three axes, with positive strides")
     for index, (stride, flow, bound) in enumerate(axes):
-        edges[index] = Edges(stride, address(flow, size, itemsize), field(bound, size, itemsize))
+        start = address(flow, size + stride, itemsize) + <Py_ssize_t>(flow.size - size) * itemsize
+        edges[index] = Edges(stride, start, field(bound, size, itemsize))
     return len(axes)
 
 
 cdef vectorised add_flow(
-    double* restrict out, const floating* restrict flow, double scale, Py_ssize_t n,
+    double* restrict out, const floating* restrict flow, Py_ssize_t stride, double scale,
+    Py_ssize_t n,
 ) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(n):
-        out[i] += scale * flow[i]
+        out[i] += scale * (<double>flow[i] - flow[i - stride])
 
 
-def add_divergence(double[::1] out, const floating[::1] flow, Py_ssize_t stride, double scale):
-    """Add `scale` times what flows out of each pixel along one axis."""
-    cdef Py_ssize_t size = out.shape[0], start = 0, stop, entered
-    if flow.shape[0] != size or not 0 < stride <= size:
-        raise ValueError("the flow does not fit the image")
+cdef void diverge(
+    double* out, const Edges* edges, int dimensions, double scale, Py_ssize_t start, Py_ssize_t n,
+    floating* _like,
+) noexcept nogil:
+    """`scale` times what flows out of each of `n` pixels from `start` on."""
+    cdef int axis
+    memset(out, 0, n * sizeof(double))
+    for axis in range(dimensions):
+        add_flow(out, <floating*>edges[axis].flow + start, edges[axis].stride, scale, n)
+
+
+cdef vectorised add_dual(
+    double* restrict sums, const double* restrict outflow, const double* restrict data,
+    const double* restrict inverse_masses, Py_ssize_t n,
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        sums[i] -= outflow[i] * (data[i] + 0.5 * outflow[i] * inverse_masses[i])
+
+
+def divergence(double[::1] out, list axes, double scale):
+    """Set `out` to `scale` times what flows out of each pixel."""
+    cdef Py_ssize_t size = out.shape[0], itemsize = axes[0][1].itemsize, block, start, n
+    cdef Edges edges[3]
+    cdef int dimensions = read_axes(edges, axes, size, itemsize)
     with nogil:
-        while start < size:
-            stop, entered = min(start + <Py_ssize_t>BLOCK, size), max(start, stride)
-            add_flow(&out[start], &flow[start], scale, stop - start)
-            if entered < stop:
-                add_flow(&out[entered], &flow[entered - stride], -scale, stop - entered)
-            start = stop
+        for block in range((size + BLOCK - 1) // BLOCK):
+            start = block * BLOCK
+            n = min(<Py_ssize_t>BLOCK, size - start)
+            if itemsize == 4:
+                diverge(&out[start], edges, dimensions, scale, start, n, <float*>NULL)
+            else:
+                diverge(&out[start], edges, dimensions, scale, start, n, <double*>NULL)
+
+
+def dual_value(const double[::1] data, inverse_masses, list axes, double weight):
+    """The lower bound that the flows put on sum(masses (x - data)^2) / 2 + weight TV(x)."""
+    cdef Py_ssize_t size = data.shape[0], itemsize = axes[0][1].itemsize, block, start, n
+    cdef Edges edges[3]
+    cdef int dimensions = read_axes(edges, axes, size, itemsize)
+    cdef Field inverses = field(inverse_masses, size, sizeof(double))
+    cdef double[::1] sums = np.zeros(BLOCK), outflow = np.empty(BLOCK)
+    with nogil:
+        for block in range((size + BLOCK - 1) // BLOCK):
+            start = block * BLOCK
+            n = min(<Py_ssize_t>BLOCK, size - start)
+            if itemsize == 4:
+                diverge(&outflow[0], edges, dimensions, weight, start, n, <float*>NULL)
+            else:
+                diverge(&outflow[0], edges, dimensions, weight, start, n, <double*>NULL)
+            add_dual(&sums[0], &outflow[0], &data[start],
+                     block_at(inverses, start, <double*>NULL), n)
+    return float(sums.base.sum())
+
+
+cdef vectorised add_squares(
+    double* restrict sums, const double* restrict image, const double* restrict data,
+    const double* restrict masses, Py_ssize_t n,
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        sums[i] += masses[i] * (image[i] - data[i]) * (image[i] - data[i])
+
+
+def misfit(const double[::1] image, const double[::1] data, masses):
+    """sum(masses (image - data)^2) / 2."""
+    cdef Py_ssize_t size = image.shape[0], block, start
+    cdef Field mass = field(masses, size, sizeof(double))
+    cdef double[::1] sums = np.zeros(BLOCK)
+    if data.shape[0] != size:
+        raise ValueError("the data do not fit the image")
+    with nogil:
+        for block in range((size + BLOCK - 1) // BLOCK):
+            start = block * BLOCK
+            add_squares(&sums[0], &image[start], &data[start], block_at(mass, start, <double*>NULL),
+                        min(<Py_ssize_t>BLOCK, size - start))
+    return float(sums.base.sum()) / 2
 
 
 cdef vectorised add_jumps(

@@ -25,6 +25,7 @@ cdef struct Problem:
     Axis axes[3]
     char* image  # FISTA's data, or the primal-dual iterate
     char* probe  # the image whose differences drive the flows
+    char* data   # of a least-squares term whose masses are 1 / step, or NULL
     Field step
     double weight
     bint fista
@@ -34,27 +35,55 @@ cdef struct Coefficients:  # one row of a schedule
     double primal, dual, momentum, relaxation
 
 
+cdef struct Edges:  # the flows out of and into a run of pixels, along each axis
+    int dimensions
+    const char* leaving[3]
+    const char* entering[3]
+
+
+cdef inline Edges edges_at(
+    const Problem* problem, Py_ssize_t start, Py_ssize_t itemsize,
+) noexcept nogil:
+    cdef Edges edges
+    cdef int index
+    edges.dimensions = problem.dimensions
+    for index in range(problem.dimensions):
+        edges.leaving[index] = problem.axes[index].ahead + start * itemsize
+        edges.entering[index] = edges.leaving[index] - problem.axes[index].stride * itemsize
+    return edges
+
+
+cdef inline floating outflow(const Edges* edges, Py_ssize_t i, floating _like) noexcept nogil:
+    cdef floating net = (<floating*>edges.leaving[0])[i] - (<floating*>edges.entering[0])[i]
+    if edges.dimensions > 1:
+        net += (<floating*>edges.leaving[1])[i] - (<floating*>edges.entering[1])[i]
+    if edges.dimensions > 2:
+        net += (<floating*>edges.leaving[2])[i] - (<floating*>edges.entering[2])[i]
+    return net
+
+
 cdef vectorised descend(
     floating* restrict out, const floating* restrict base, const floating* restrict steps,
-    floating scale, const Problem* problem, Py_ssize_t start, Py_ssize_t n,
+    floating scale, Edges edges, Py_ssize_t n,
 ) noexcept nogil:
     """out = base + scale * steps * (divergence of the flows)."""
-    cdef int last = problem.dimensions - 1
-    cdef const floating* a = <floating*>problem.axes[0].ahead + start
-    cdef const floating* b = <floating*>problem.axes[min(1, last)].ahead + start
-    cdef const floating* c = <floating*>problem.axes[last].ahead + start
-    cdef const floating* a_in = a - problem.axes[0].stride
-    cdef const floating* b_in = b - problem.axes[min(1, last)].stride
-    cdef const floating* c_in = c - problem.axes[last].stride
-    cdef floating outflow
     cdef Py_ssize_t i
     for i in range(n):
-        outflow = a[i] - a_in[i]
-        if last >= 1:
-            outflow += b[i] - b_in[i]
-        if last >= 2:
-            outflow += c[i] - c_in[i]
-        out[i] = base[i] + scale * steps[i] * outflow
+        out[i] = base[i] + scale * steps[i] * outflow(&edges, i, scale)
+
+
+cdef vectorised approach(
+    floating* restrict image, floating* restrict probe, const floating* restrict data,
+    const floating* restrict steps, floating weight, floating to_probe, floating to_image,
+    Edges edges, Py_ssize_t n,
+) noexcept nogil:
+    """The whole primal step for least squares: part of the way to the image that flows imply."""
+    cdef floating way
+    cdef Py_ssize_t i
+    for i in range(n):
+        way = data[i] + weight * steps[i] * outflow(&edges, i, weight) - image[i]
+        probe[i] = image[i] + to_probe * way
+        image[i] += to_image * way
 
 
 cdef vectorised extrapolate(
@@ -102,14 +131,21 @@ cdef inline void update_pixels(
     cdef floating* probe = <floating*>problem.probe
     cdef floating* steps
     cdef floating scale = now.primal, pull = now.primal * problem.weight
-    cdef floating momentum = now.momentum, relaxation = now.relaxation
+    cdef floating momentum = now.momentum, relaxation = now.relaxation, weight = problem.weight
+    cdef floating part = now.primal / (1 + now.primal)
+    cdef floating to_probe = part * (1 + momentum), to_image = part * relaxation
+    cdef Edges edges
     while start < stop:
         n = min(<Py_ssize_t>BLOCK, stop - start)
         steps = block_at(problem.step, start, scratch)
+        edges = edges_at(problem, start, sizeof(floating))
         if problem.fista:
-            descend(probe + start, image + start, steps, pull, problem, start, n)
+            descend(probe + start, image + start, steps, pull, edges, n)
+        elif problem.data != NULL:
+            approach(image + start, probe + start, <floating*>problem.data + start, steps, weight,
+                     to_probe, to_image, edges, n)
         else:
-            descend(scratch, image + start, steps, pull, problem, start, n)
+            descend(scratch, image + start, steps, pull, edges, n)
             proximal_block(&problem.term, start, n, scratch, image + start, steps, scale)
             extrapolate(image + start, probe + start, scratch, momentum, relaxation, n)
         start += n
@@ -168,27 +204,29 @@ cdef void wavefront(
 
 
 cdef class Sweep:
-    """FISTA on the flows (when `term` is None) or primal-dual steps, in place on given arrays.
+    """Primal-dual steps on least squares about `data` or on a `term`; with neither, FISTA.
 
-    Each of `axes` is (stride, flow, ahead, step, bound). A flow array starts with `slab` zeros,
-    which stand for the edges that enter the first pixels.
+    It works in place. Each of `axes` is (stride, flow, ahead, step, bound). A flow array starts
+    with `slab` zeros, which stand for the edges that enter the first pixels.
     """
 
     cdef Problem problem
     cdef Py_ssize_t itemsize
     cdef object arrays
 
-    def __init__(self, image, probe, step, axes, double weight, Py_ssize_t slab, term):
+    def __init__(self, image, probe, step, axes, double weight, Py_ssize_t slab, data, term):
         cdef Py_ssize_t size = image.size, itemsize = image.itemsize, lead = slab * itemsize
         cdef Problem* problem = &self.problem
         if not 1 <= len(axes) <= 3 or not all([0 < axis[0] <= slab for axis in axes]):
             raise ValueError("expected one to three axes, with strides no longer than a slab")
-        self.arrays, self.itemsize = (image, probe, step, tuple(axes), term), itemsize
+        self.arrays, self.itemsize = (image, probe, step, tuple(axes), data, term), itemsize
         problem.size, problem.slab, problem.dimensions = size, slab, len(axes)
         problem.image = address(image, size, itemsize)
         problem.probe = address(probe, size, itemsize)
         problem.step = field(step, size, itemsize)
-        problem.weight, problem.fista = weight, term is None
+        problem.weight, problem.fista = weight, data is None and term is None
+        if data is not None:
+            problem.data = address(data, size, itemsize)
         if term is not None:
             problem.term = data_term(term, size, itemsize)
         for index, (stride, flow, ahead, edge_step, bound) in enumerate(axes):

@@ -13,6 +13,7 @@ class Sweep:
         axes: Sequence[tuple[int, Floats, Floats, Floats, Floats]],
         weight: float,
         slab: int,
+        data: Floats | None,
         term: object,
     ) -> None: ...
     def run(self, schedule: Floats, depth: int, first: int, last: int) -> None: ...

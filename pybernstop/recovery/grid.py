@@ -53,8 +53,8 @@ class Grid:
     """
 
     def __init__(self, shape: tuple[int, ...], edge_weights: Sequence[Floats] | None = None):
-        self.shape, self.size = shape, math.prod(shape)
-        axes = [axis for axis, length in enumerate(shape) if length > 1] or [len(shape) - 1]
+        self.shape, self.size, self.edge_weights = shape, math.prod(shape), edge_weights
+        self.axes = axes = [axis for axis, length in enumerate(shape) if length > 1] or [len(shape) - 1]
         self.strides = [math.prod(shape[axis + 1 :]) for axis in axes]
         self.slab = max(-(-self.strides[0] // _LANES) * _LANES, FIELD_BLOCK)
         self.slabs = -(-self.size // self.slab)
@@ -128,8 +128,15 @@ class Flows:
         self.padded = [aligned(grid.slab + grid.size, dtype) for _ in grid.strides]
         self.values = [padded[grid.slab :] for padded in self.padded]
         if start is not None:
-            for values, old, bound in zip(self.values, start.values, self.bounds, strict=True):
-                values[:] = np.clip(old, -bound, bound) if bound.size == grid.size else old
+            for values, old in zip(self.values, start.values, strict=True):
+                values[:] = old
+            self.confine()
+
+    def confine(self) -> None:
+        """Bring flows that came from another grid within the weights of these edges."""
+        if self.grid.edge_weights is not None:
+            for values, bound in zip(self.values, self.bounds, strict=True):
+                np.clip(values, -bound, bound, out=values)
 
     def kernel(
         self,
@@ -139,25 +146,25 @@ class Flows:
         weight: float,
         *,
         ahead: Flows | None = None,
+        data: Floats | None = None,
         term: object = None,
     ) -> Sweep:
-        """FISTA, with its extrapolated flows in `ahead`, or primal-dual steps on a data `term`."""
+        """FISTA with flows `ahead`, or primal-dual steps on squares about `data` or on a `term`."""
         grid = self.grid
         edge_steps = grid.edge_steps(steps, 1 / weight, image.dtype)
         axes = zip(
             grid.strides, self.padded, (ahead or self).padded, edge_steps, self.bounds, strict=True
         )
         pixel_steps = as_field(steps, grid.size, image.dtype)
-        return Sweep(image, probe, pixel_steps, list(axes), weight, grid.slab, term)
+        return Sweep(image, probe, pixel_steps, list(axes), weight, grid.slab, data, term)
+
+    @property
+    def axes(self) -> list[tuple[int, Floats, Floats]]:
+        """What the kernels of ``src/regions.pyx`` take."""
+        return list(zip(self.grid.strides, self.padded, self.bounds, strict=True))
 
     def divergence(self, scale: float) -> Floats:
         """`scale` times the net flow out of each pixel, as a flat float64 array."""
-        total = np.zeros(self.grid.size)
-        for values, stride in zip(self.values, self.grid.strides, strict=True):
-            regions.add_divergence(total, values, stride, scale)
+        total = np.empty(self.grid.size)
+        regions.divergence(total, self.axes, scale)
         return total
-
-    def flatten(self, image: Floats, masses: float | Floats) -> None:
-        """Replace each region of flat float64 `image` that should be level by its weighted mean."""
-        axes = list(zip(self.grid.strides, self.values, self.bounds, strict=True))
-        regions.flatten(image, as_field(masses, self.grid.size, np.float64), axes)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery import fista
+from pybernstop.recovery import denoising
 from pybernstop.recovery.grid import Grid
 from pybernstop.recovery.iteration import ROUGH
 from pybernstop.recovery.likelihoods import TINY, Likelihood
@@ -70,6 +70,6 @@ def _usual_exposure(likelihood: Likelihood, guess: Floats, workers: int) -> Floa
     logs, masses = np.log(filled), np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))
     scatter = math.sqrt(np.mean(np.minimum((masses * (logs - box_mean(logs, 3))) ** 2, 4)))
     control = ROUGH.with_workers(workers)
-    smooth = fista.denoise(logs, masses, min(3 * scatter, 1.5), Grid(own.shape), control).image
+    smooth = denoising.denoise(logs, masses, min(3 * scatter, 1.5), Grid(own.shape), control).image
     usual = np.exp(smooth)
     return np.asarray(usual * box_mean(filled / usual, 15))

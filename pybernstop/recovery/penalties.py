@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.fista import Fista
+from pybernstop._kernels import regions
+from pybernstop.recovery.denoising import Fista
 from pybernstop.recovery.grid import Flows, Grid, as_field, dot
 from pybernstop.recovery.likelihoods import LINEAR, KernelTerm
 from pybernstop.recovery.wavelets import WaveletBasis
@@ -107,7 +108,7 @@ class FlowDual(Dual):
 
     def polished(self, image: Floats, masses: Floats) -> Floats:
         level = image.copy()
-        self.flows.flatten(level, masses)
+        regions.flatten(level, masses, self.flows.axes)
         return level
 
 

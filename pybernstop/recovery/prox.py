@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from pybernstop._checks import Floats, as_number, as_real, mask_of, require
 from pybernstop._threads import count_workers
-from pybernstop.recovery import fista
+from pybernstop.recovery import denoising
 from pybernstop.recovery.grid import Grid
 from pybernstop.recovery.iteration import MAX_ITER, Control, warn_unconverged
 from pybernstop.recovery.likelihoods import LeastSquares
@@ -70,13 +70,13 @@ def prox_tv(
     dtype = np.float32 if data.dtype.kind == "f" and data.itemsize == 4 else np.float64
     if len(grid.strides) == 1 and weight > 0 and not masked.any():
         lines = stack.split(data).reshape(-1, math.prod(stack.shape))
-        return stack.join(fista.denoise_lines(lines, 1.0, weight), dtype)
+        return stack.join(denoising.denoise_lines(lines, 1.0, weight), dtype)
     signals, holes = stack.split(data), stack.split(masked)
 
     def denoise(index: tuple[int, ...], threads: int) -> tuple[Floats, float]:
         signal, own = signals[index], control.with_workers(threads)
         if not (masked.any() and holes[index].any()):
-            solution = fista.denoise(signal, 1.0, weight, grid, own)
+            solution = denoising.denoise(signal, 1.0, weight, grid, own)
             return solution.image, solution.residual
         # The general solver keeps to x ≥ 0, which a shift makes harmless.
         lowest, seen = float(signal.min()), 1.0 - holes[index]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pybernstop.recovery import fista
+from pybernstop.recovery import denoising
 from pybernstop.recovery.direct_tv import DirectTV
 from pybernstop.recovery.iteration import Control, Solution, iterate
 from pybernstop.recovery.likelihoods import LeastSquares
@@ -38,7 +38,7 @@ def solve(
         return iterate(PrimalDual(problem, control.workers, start), control)
     if isinstance(likelihood, LeastSquares) and likelihood.curved.all():
         data, masses = likelihood.counts / likelihood.gain, likelihood.gain
-        solution = fista.denoise(data, masses, problem.weight, penalty.grid, control, start)
+        solution = denoising.denoise(data, masses, problem.weight, penalty.grid, control, start)
         inside = np.clip(solution.image, data.min(), data.max())
         return solution._replace(image=np.clip(inside, 0, likelihood.upper, out=inside))
     return iterate(DirectTV(problem, control.workers, start), control)
