@@ -14,6 +14,8 @@ from pybernstop._checks import as_whole
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 
+THREAD_PIXELS = 2**19  # the least light work, in pixel updates, that is worth a thread
+
 _abandoned: ContextVar[tuple[Event, ...]] = ContextVar("abandoned", default=())
 
 
@@ -47,3 +49,10 @@ def thread_map(
     finally:
         abandoned.set()
         pool.shutdown(cancel_futures=True)
+
+
+def thread_spans(kernel: Callable[[int, int], object], count: int, size: int, workers: int) -> None:
+    """``kernel(first, last)`` over `count` items of `size` pixels, shared out if that pays."""
+    parts = max(min(workers, count, count * size // THREAD_PIXELS), 1)
+    spans = [(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+    thread_map(lambda span: kernel(*span), spans, parts)

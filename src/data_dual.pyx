@@ -40,22 +40,24 @@ cdef class DataDual:
         self.fitted = address(fitted, self.size, self.itemsize)
         self.steps = address(steps, self.size, self.itemsize)
 
-    def ascend(self, predicted, double scale, double relaxation):
-        """One step towards the flat array `predicted`, with `steps` multiplied by `scale`."""
+    def ascend(self, predicted, double scale, double relaxation, Py_ssize_t first, Py_ssize_t last):
+        """One step of counts [first, last) towards `predicted`, with `steps` times `scale`."""
         cdef char* source = address(predicted, self.size, self.itemsize)
+        if not 0 <= first <= last <= self.size:
+            raise ValueError("the span leaves the array")
         with nogil:
             if self.itemsize == 4:
-                ascend_all(self, <float*>source, scale, relaxation)
+                ascend_span(self, <float*>source, scale, relaxation, first, last)
             else:
-                ascend_all(self, <double*>source, scale, relaxation)
+                ascend_span(self, <double*>source, scale, relaxation, first, last)
 
 
-cdef void ascend_all(
-    DataDual state, floating* predicted, double scale, double relaxation,
+cdef void ascend_span(
+    DataDual state, floating* predicted, double scale, double relaxation, Py_ssize_t start,
+    Py_ssize_t last,
 ) noexcept nogil:
-    cdef Py_ssize_t start = 0
-    while start < state.size:
-        ascend(&state.term, start, min(<Py_ssize_t>BLOCK, state.size - start),
+    while start < last:
+        ascend(&state.term, start, min(<Py_ssize_t>BLOCK, last - start),
                <floating*>state.dual + start, <floating*>state.fitted + start, predicted + start,
                <floating*>state.steps + start, <floating>scale, <floating>relaxation)
         start += BLOCK

@@ -1,22 +1,78 @@
-"""Exact total-variation denoising of a line, by dynamic programming in linear time.
+"""Exact total-variation denoising of a line.
 
-The best cost of the samples so far, as a function of the last one, has a derivative that is
-increasing and piecewise linear. Passing an edge of weight t clips that derivative to [-t, t],
-which changes it only at its two ends, so its knots are kept in a double-ended queue.
+Two algorithms share the work. Growing one level segment after another (as Condat does) is fastest,
+but reads smooth data over and over. Once it has read too much, dynamic programming, which always
+takes linear time, solves the line instead.
 """
 
 import numpy as np
 
+from libc.math cimport INFINITY, copysign
 from libc.stdlib cimport free, malloc
 
 cdef struct Knot:  # where the derivative's slope and intercept change, and by how much
     double position, slope, intercept
 
 
-cdef void denoise_line(
+cdef bint by_segments(
+    double* restrict out, const double* restrict data, const double[:] masses,
+    const double[:] weights, Py_ssize_t size,
+) noexcept nogil:
+    """Whether the line was solved within a dozen readings of it.
+
+    A level is possible while the running sum of residuals stays within the edges' weights. When
+    none is left, the segment ends where the bound that was crossed had been set.
+    """
+    cdef Py_ssize_t start = 0, allowance = 12 * size + 1000, i, end, floor_at, ceiling_at
+    cdef double inflow = 0, low = 0, total, mass, centre, weight, high, floor, ceiling, level, share
+    cdef double gap
+    cdef bint rises
+    while start < size and allowance > 0:
+        # A sample whose neighbour is far enough away stands alone, whatever comes after.
+        while start < size - 2:
+            weight, share = weights[start], 1 / masses[start]
+            level = data[start] + inflow * share
+            gap = data[start + 1] - level
+            if abs(gap) <= weight * share + (weight + weights[start + 1]) / masses[start + 1]:
+                break
+            inflow = -copysign(weight, gap)
+            out[start] = level - inflow * share
+            start += 1
+        centre, total, mass = data[start], inflow, 0
+        floor, ceiling, floor_at, ceiling_at = -INFINITY, INFINITY, start, start
+        for i in range(start, size):
+            total += masses[i] * (data[i] - centre)
+            mass += masses[i]
+            weight, share = weights[i] if i < size - 1 else 0, 1 / mass
+            low, high = (total - weight) * share, (total + weight) * share
+            if max(low, floor) > min(high, ceiling):
+                break
+            floor_at += (i - floor_at) & -<Py_ssize_t>(low >= floor)
+            ceiling_at += (i - ceiling_at) & -<Py_ssize_t>(high <= ceiling)
+            floor, ceiling = max(low, floor), min(high, ceiling)
+        allowance -= i - start
+        rises = low > ceiling
+        end = floor_at + ((ceiling_at - floor_at) & -<Py_ssize_t>rises)
+        level = centre + min(max(low, floor), ceiling)
+        inflow = (1 - 2 * rises) * weights[end] if end < size - 1 else 0
+        if start + 4 <= size:  # most segments are short, and a loop of fixed length is predictable
+            out[start] = out[start + 1] = out[start + 2] = out[start + 3] = level
+            start += 4
+        for i in range(start, end + 1):
+            out[i] = level
+        start = end + 1
+    return start == size
+
+
+cdef void by_messages(
     double* restrict out, const double* restrict data, const double[:] masses,
     const double[:] weights, Py_ssize_t size, Knot* restrict knots, double* restrict uppers,
 ) noexcept nogil:
+    """The best cost so far, as a function of the last sample, has a piecewise linear derivative.
+
+    Passing an edge of weight t clips that derivative to [-t, t], which changes it only at its two
+    ends, so its knots are kept in a double-ended queue.
+    """
     cdef Knot* left = knots + size
     cdef Knot* right = left  # one past the last knot
     cdef double before = 0, weight, mass, slope, intercept, centre = data[0], value
@@ -58,6 +114,7 @@ def denoise_lines(const double[:, ::1] data, const double[:] masses, const doubl
         raise MemoryError
     with nogil:
         for row in range(data.shape[0]):
-            denoise_line(&out[row, 0], &data[row, 0], masses, weights, size, knots, &uppers[0])
+            if not by_segments(&out[row, 0], &data[row, 0], masses, weights, size):
+                by_messages(&out[row, 0], &data[row, 0], masses, weights, size, knots, &uppers[0])
     free(knots)
     return out.base

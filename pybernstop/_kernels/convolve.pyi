@@ -1,5 +1,14 @@
 from pybernstop._checks import Floats, Integers
 
-OUTPUT_RUN: int
-
-def correlate(out: Floats, source: Floats, offsets: Integers, weights: Floats) -> None: ...
+def convolve_rows(
+    out: Floats,
+    source: Floats,
+    mix_starts: Integers,
+    mix_offsets: Integers,
+    mix_weights: Floats,
+    taps: Floats,
+    lead: int,
+    extras: Integers,
+    first: int,
+    last: int,
+) -> None: ...

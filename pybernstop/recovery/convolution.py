@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pybernstop._checks import Floats
-from pybernstop._kernels.convolve import OUTPUT_RUN, correlate
-from pybernstop.recovery.grid import aligned
+from pybernstop._checks import Floats, Integers
+from pybernstop._kernels.convolve import convolve_rows
+from pybernstop._threads import thread_spans
+from pybernstop.recovery.grid import aligned, outer
 from pybernstop.recovery.operators import Operator
 
 BOUNDARIES = ("reflect", "zero")
@@ -21,46 +22,33 @@ _FFT_TAPS = 300  # a pair of transforms costs about as much as this many taps
 class Convolution(Operator):
     """``out[i] = Σ psf[j]·x[i + psf.shape // 2 − j]``, with x extended as `boundary` says.
 
-    The image is copied into a frame as much larger as the PSF needs. There the convolution is a
-    sum of shifted copies (``"direct"``), one such sum for each axis (``"separable"``), or a
-    product of spectra (``"fft"``); by default, whichever is cheapest.
+    The `algorithm` is a sum of shifted copies (``"direct"``), one such sum for each axis
+    (``"separable"``), or a product of spectra (``"fft"``); by default, whichever is cheapest.
     """
 
     def __init__(
-        self, psf: Floats, shape: tuple[int, ...], boundary: str, algorithm: str | None = None
+        self,
+        psf: Floats,
+        shape: tuple[int, ...],
+        boundary: str,
+        algorithm: str | None = None,
+        workers: int = 1,
     ):
-        self.psf, self.shape, self.boundary = psf, shape, boundary
-        self._frame = tuple(n + k - 1 for n, k in zip(shape, psf.shape, strict=True))
-        margins = [((k - 1) // 2, k // 2) for k in psf.shape]
-        self._inside = tuple(slice(a, a + n) for n, (a, _) in zip(shape, margins, strict=True))
-        self._corner = tuple(slice(n) for n in shape)
-        self._mirrors = self._mirrored(margins) if boundary == "reflect" else None
-        self._reach = int(np.ravel_multi_index([k - 1 for k in psf.shape], self._frame))
-        self._length = math.prod(self._frame) + self._reach + len(shape) * OUTPUT_RUN
-
-        factors = _factors(psf)
-        taps = {"direct": int(np.count_nonzero(psf)), "fft": _FFT_TAPS}
-        if factors is not None:
-            taps["separable"] = sum(factor.size + 2 for factor in factors)  # a pass costs two taps
+        self.psf, self.shape, self.workers = psf, shape, workers
+        self._reflect = boundary == "reflect"
+        axes = set(range(psf.ndim))
+        self._profiles = [psf.sum(axis=tuple(axes - {axis})) for axis in sorted(axes)]
+        taps = {"direct": psf.size + 3 * psf.size // psf.shape[-1], "fft": _FFT_TAPS}
+        if np.abs(outer(self._profiles) - psf).sum() < 1e-14:
+            taps["separable"] = sum(psf.shape)
         self.algorithm = algorithm or min(taps, key=taps.__getitem__)
-        self._kernels = factors if factors and self.algorithm == "separable" else [psf]
-        self._prepared: dict[tuple[np.dtype[Any], bool], Any] = {}
+        self._plans: dict[tuple[np.dtype[Any], bool], Callable[[Floats], Floats]] = {}
 
     def forward(self, image: Floats) -> Floats:
-        framed = aligned(self._length, image.dtype)
-        self._view(framed)[self._inside] = image
-        if self._mirrors is not None:
-            framed[self._mirrors[0]] = framed[self._mirrors[1]]
-        return np.ascontiguousarray(self._view(self._filter(framed, False))[self._corner])
+        return self._apply(image, False)
 
     def adjoint(self, values: Floats) -> Floats:
-        lead = 0 if self.algorithm == "fft" else self._reach
-        framed = aligned(self._length, values.dtype)
-        self._view(framed[lead:])[self._corner] = values
-        spread = self._filter(framed, True)
-        if self._mirrors is not None:
-            np.add.at(spread, self._mirrors[1], spread[self._mirrors[0]])
-        return np.ascontiguousarray(self._view(spread)[self._inside])
+        return self._apply(values, True)
 
     @functools.cached_property
     def noise_gain(self) -> float:
@@ -70,59 +58,126 @@ class Convolution(Operator):
     def power(self) -> Floats:
         """The share of its power that each of the image's cosines keeps."""
         spectrum = self.psf.astype(np.complex64)
-        for axis, length in enumerate(self.shape):
-            phases = np.outer(np.arange(length), np.arange(self.psf.shape[axis])) / length
-            waves = np.exp(1j * np.pi * phases).astype(np.complex64)
-            spectrum = np.einsum("ij,j...->...i", waves, spectrum)
+        for length, width in zip(self.shape, self.psf.shape, strict=True):
+            phases = np.pi / length * np.outer(np.arange(length), np.arange(width))
+            spectrum = np.einsum("ij,j...->...i", np.exp(1j * phases, dtype=np.complex64), spectrum)
         return np.abs(spectrum) ** 2
 
-    def _mirrored(self, margins: list[tuple[int, int]]) -> tuple[NDArray[np.intp], ...]:
-        """Flat indices of the frame's margin, and of the pixels that it mirrors."""
-        index = np.arange(math.prod(self._frame))
-        source = np.pad(self._view(index)[self._inside], margins, mode="symmetric").ravel()
-        margin = np.flatnonzero(source != index)
-        return margin, source[margin]
+    def _apply(self, values: Floats, adjoint: bool) -> Floats:
+        key = values.dtype, adjoint
+        if key not in self._plans:
+            self._plans[key] = (self._by_spectra if self.algorithm == "fft" else self._by_rows)(
+                *key
+            )
+        return self._plans[key](np.ascontiguousarray(values))
 
-    def _view(self, flat: NDArray[Any]) -> NDArray[Any]:
-        return flat[: math.prod(self._frame)].reshape(self._frame)
+    def _by_rows(self, dtype: np.dtype[Any], adjoint: bool) -> Callable[[Floats], Floats]:
+        shape, profiles = self.shape, self._profiles
+        plan = functools.partial(_RowPass, reflect=self._reflect, dtype=dtype, adjoint=adjoint)
+        if self.algorithm == "direct":  # a term for each line of the PSF
+            lines = self.psf.reshape(-1, self.psf.shape[-1])
+            passes = [plan(shape, np.eye(len(lines)).reshape(-1, *self.psf.shape[:-1]), lines)]
+        elif len(shape) < 3:
+            passes = [
+                plan(
+                    shape,
+                    (profiles[0] if len(shape) == 2 else np.ones(()))[None],
+                    profiles[-1][None],
+                )
+            ]
+        else:
+            planes = shape[0], shape[1] * shape[2]
+            passes = [
+                plan(planes, profiles[0][None], np.ones((1, 1))),
+                plan(shape, profiles[1][None, None], profiles[2][None]),
+            ]
+        return lambda values: functools.reduce(lambda v, p: p(v, self.workers), passes, values)
 
-    def _filter(self, framed: Floats, adjoint: bool) -> Floats:
-        key = (framed.dtype, adjoint)
-        if key not in self._prepared:
-            prepare = self._spectrum if self.algorithm == "fft" else self._passes
-            self._prepared[key] = prepare(*key)
-        if self.algorithm == "fft":
-            from scipy import fft
-
-            lengths, spectrum = self._prepared[key]
-            product = fft.rfftn(self._view(framed), lengths) * spectrum
-            whole = fft.irfftn(product, lengths, overwrite_x=True)
-            return whole[tuple(slice(n) for n in self._frame)].ravel()
-        for offsets, weights in self._prepared[key]:
-            source = framed
-            framed = np.empty((source.size - offsets[-1]) // OUTPUT_RUN * OUTPUT_RUN, source.dtype)
-            correlate(framed, source, offsets, weights)
-        return framed
-
-    def _passes(self, dtype: np.dtype[Any], adjoint: bool) -> list[tuple[NDArray[np.intp], Floats]]:
-        passes = []
-        for kernel in self._kernels:
-            weights = kernel if adjoint else np.flip(kernel)
-            taps = np.nonzero(weights)
-            passes.append((np.ravel_multi_index(taps, self._frame), weights[taps].astype(dtype)))
-        return passes
-
-    def _spectrum(self, dtype: np.dtype[Any], adjoint: bool) -> tuple[list[int], NDArray[Any]]:
+    def _by_spectra(self, dtype: np.dtype[Any], adjoint: bool) -> Callable[[Floats], Floats]:
         from scipy import fft
 
-        lengths = [fft.next_fast_len(n, real=True) for n in self._frame]
+        sizes = list(zip(self.shape, self.psf.shape, strict=True))
+        margins = [((k - 1) // 2, k // 2) for _, k in sizes]
+        lengths = [fft.next_fast_len(n + k - 1, real=True) for n, k in sizes]
         spectrum = fft.rfftn(np.flip(self.psf), lengths).astype(np.result_type(dtype, np.complex64))
-        return lengths, spectrum if adjoint else spectrum.conj()
+        spectrum = spectrum if adjoint else spectrum.conj()
+
+        def apply(values: Floats) -> Floats:
+            if not adjoint:
+                values = np.pad(values, margins, "symmetric" if self._reflect else "constant")
+            product = fft.rfftn(values, lengths, workers=self.workers) * spectrum
+            whole: Floats = fft.irfftn(product, lengths, overwrite_x=True, workers=self.workers)
+            for axis, ((n, _), (before, after)) in enumerate(zip(sizes, margins, strict=True)):
+                lines = np.moveaxis(whole, axis, 0)
+                inside = lines[before : before + n] if adjoint else lines[:n]
+                if (
+                    adjoint and self._reflect
+                ):  # what fell on the margins goes back where it came from
+                    for place in (*range(-before, 0), *range(n, n + after)):
+                        inside[_mirrored(place, n)] += lines[before + place]
+                whole = np.moveaxis(inside, 0, axis)
+            return np.ascontiguousarray(whole)
+
+        return apply
 
 
-def _factors(psf: Floats) -> list[Floats] | None:
-    """One profile for each axis whose product is `psf`, which sums to 1; None if there is none."""
-    axes = set(range(psf.ndim))
-    profiles = [psf.sum(axis=tuple(axes - {axis}), keepdims=True) for axis in sorted(axes)]
-    error = np.abs(functools.reduce(np.multiply, profiles) - psf).sum()
-    return profiles if error < 1e-14 else None
+def _mirrored(index: Any, length: int) -> Any:
+    """The pixel that stands at `index` when the array is extended as c b a | a b c."""
+    index = index % (2 * length)
+    return np.minimum(index, 2 * length - 1 - index)
+
+
+class _RowPass:
+    """Convolution with Σ_t mixes[t] ⊗ taps[t], as the tables of ``src/convolve.pyx``."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        mixes: Floats,
+        taps: Floats,
+        *,
+        reflect: bool,
+        dtype: np.dtype[Any],
+        adjoint: bool,
+    ):
+        *leading, self.width = shape
+        rows, (terms, length) = math.prod(leading), taps.shape
+        term, *places = np.nonzero(mixes)
+        targets = np.broadcast_to(np.arange(rows)[:, None], (rows, term.size))
+        sources, kept = np.zeros_like(targets), np.ones(targets.shape, bool)
+        for axis, (n, place) in enumerate(zip(leading, places, strict=True)):
+            index = (
+                targets // math.prod(leading[axis + 1 :]) % n + mixes.shape[axis + 1] // 2 - place
+            )
+            sources = sources * n + _mirrored(index, n)
+            kept &= reflect | ((index >= 0) & (index < n))
+        if adjoint:
+            targets, sources = sources, targets
+        keys = (targets * terms + term)[kept]
+        order = np.argsort(keys, kind="stable")
+        starts = np.searchsorted(keys[order], np.arange(rows * terms + 1))
+        weights = np.broadcast_to(mixes[mixes != 0], kept.shape)[kept][order].astype(dtype)
+
+        lead = (length - 1) // 2
+        near_ends = np.union1d(np.arange(length), self.width - 1 - np.arange(length))
+        near_ends = near_ends[(near_ends >= 0) & (near_ends < self.width)]
+        outputs, tap = np.meshgrid(near_ends, np.arange(length))
+        reads = outputs + tap - lead
+        beyond = reflect & ((reads < 0) | (reads >= self.width))
+        extras: Integers = np.column_stack(
+            [outputs[beyond], tap[beyond], _mirrored(reads[beyond], self.width)]
+        )
+        if adjoint:
+            lead, extras = (
+                length // 2,
+                np.column_stack([extras[:, 2], length - 1 - extras[:, 1], extras[:, 0]]),
+            )
+        taps = np.ascontiguousarray(taps if adjoint else taps[:, ::-1], dtype)
+        self.tables = starts, sources[kept][order] * self.width, weights, taps, lead, extras
+
+    def __call__(self, values: Floats, workers: int) -> Floats:
+        source = values.reshape(-1, self.width)
+        out = aligned(source.size, source.dtype, None).reshape(source.shape)
+        kernel = functools.partial(convolve_rows, out, source, *self.tables)
+        thread_spans(kernel, len(source), self.width, workers)
+        return out.reshape(values.shape)

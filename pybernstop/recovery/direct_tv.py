@@ -27,7 +27,7 @@ class DirectTV:
         self.steps = spread * np.exp(np.log(spread).mean())
         self.checked = problem.first_guess if start is None else start.image.ravel()
         self.stages = Stages(likelihood, self.checked.reshape(guess.shape), 1.85)
-        self.age = 4 if start is None else 12
+        self.age = 3 if start is None else 9
         dual = getattr(start and start.state, "dual", None)
         self._allocate(first_precision(problem), self.checked, dual)
 
@@ -44,13 +44,13 @@ class DirectTV:
 
     def refine(self) -> None:
         self._allocate(np.float64, self.image, self.dual)
-        self.age = 4
+        self.age = 3
 
     def advance(self, count: int) -> None:
         for relaxations in self.stages(count, lambda: self.problem.signal(self.image)):
             if self.term is not self.stages.term:
                 self._bind()
-            primal = 7 / (self.age + np.arange(relaxations.size)) + 0.01
+            primal = 5 / (self.age + np.arange(relaxations.size)) + 0.008
             schedule = np.column_stack([primal, 1 / primal, np.ones(primal.size), relaxations])
             self.penalty.grid.sweep(self.kernel, schedule, self.image.itemsize, self.workers)
             self.age += relaxations.size

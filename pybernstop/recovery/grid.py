@@ -14,20 +14,20 @@ from numpy.typing import ArrayLike, DTypeLike
 from pybernstop._checks import Floats
 from pybernstop._kernels import regions
 from pybernstop._kernels.tv import FIELD_BLOCK, Sweep
-from pybernstop._threads import check_abandoned, thread_map
+from pybernstop._threads import THREAD_PIXELS, check_abandoned, thread_map
 
 _LANES = 16  # float32 values in the widest vector
 _CACHE_BYTES = 1 << 19  # what the iterations in flight may occupy: half of a usual L2 cache
-_THREAD_WORK = 1 << 22  # pixel updates that make it worth starting a thread
 _CALL_WORK = 1 << 27  # pixel updates after which a kernel returns, so that Ctrl-C is heard
 
 
-def aligned(size: int, dtype: DTypeLike, values: ArrayLike = 0) -> Floats:
+def aligned(size: int, dtype: DTypeLike, values: ArrayLike | None = 0) -> Floats:
     """A flat array of `values` that starts on a cache line, where vector loads are fastest."""
     raw = np.empty(size + _LANES, dtype)
     first = -raw.ctypes.data % 64 // raw.itemsize
     array = raw[first : first + size]
-    array[:] = np.ravel(values) if np.ndim(values) else values
+    if values is not None:
+        array[:] = np.ravel(values)
     return array
 
 
@@ -54,7 +54,9 @@ class Grid:
 
     def __init__(self, shape: tuple[int, ...], edge_weights: Sequence[Floats] | None = None):
         self.shape, self.size, self.edge_weights = shape, math.prod(shape), edge_weights
-        self.axes = axes = [axis for axis, length in enumerate(shape) if length > 1] or [len(shape) - 1]
+        self.axes = axes = [axis for axis, length in enumerate(shape) if length > 1] or [
+            len(shape) - 1
+        ]
         self.strides = [math.prod(shape[axis + 1 :]) for axis in axes]
         self.slab = max(-(-self.strides[0] // _LANES) * _LANES, FIELD_BLOCK)
         self.slabs = -(-self.size // self.slab)
@@ -98,7 +100,7 @@ class Grid:
         """One iteration for each row of `schedule`. The result is the same for any `workers`."""
         slabs = self.slabs
         slab_bytes = (2 + 2 * len(self.strides)) * self.slab * itemsize
-        strips = min(workers, self.size * len(schedule) // _THREAD_WORK, slabs // 8)
+        strips = min(workers, self.size * len(schedule) // THREAD_PIXELS, slabs // 8)
         depth = min(max(_CACHE_BYTES // slab_bytes, 4), 16)
         if strips <= 1:
             batch = max(_CALL_WORK // self.size, depth)

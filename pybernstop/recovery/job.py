@@ -19,7 +19,7 @@ from pybernstop.recovery.iteration import Control, Solution
 from pybernstop.recovery.likelihoods import NegativeBinomial
 from pybernstop.recovery.method import Method, unpadded
 from pybernstop.recovery.observation import Observation, Pixels, observe
-from pybernstop.recovery.operators import Identity, Matrix
+from pybernstop.recovery.operators import Identity, Matrix, Operator
 from pybernstop.recovery.result import Reconstruction
 from pybernstop.recovery.validation import choose_weight, make_folds
 
@@ -128,5 +128,7 @@ class Job:
         shape = pixels.counts.shape
         if self.matrix is not None:
             return observe(pixels, self.binomial, dispersion, self.matrix)
-        blur = Identity(shape) if self.psf is None else Convolution(self.psf, shape, self.boundary)
+        blur: Operator = Identity(shape)
+        if self.psf is not None:
+            blur = Convolution(self.psf, shape, self.boundary, workers=self.control.workers)
         return observe(pixels, self.binomial, dispersion, blur)

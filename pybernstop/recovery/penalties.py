@@ -39,7 +39,9 @@ class Dual(ABC):
         """weight·Kᵀp, as a flat float64 array."""
 
     @abstractmethod
-    def stepper(self, iterate: Iterate, steps: Floats, weight: float, upper: float) -> Step:
+    def stepper(
+        self, iterate: Iterate, steps: Floats, weight: float, upper: float, workers: int
+    ) -> Step:
         """One primal-dual iteration on `iterate` and these variables."""
 
     @abstractmethod
@@ -87,15 +89,17 @@ class FlowDual(Dual):
     def subgradient(self, weight: float) -> Floats:
         return self.flows.divergence(-weight)
 
-    def stepper(self, iterate: Iterate, steps: Floats, weight: float, upper: float) -> Step:
+    def stepper(
+        self, iterate: Iterate, steps: Floats, weight: float, upper: float, workers: int
+    ) -> Step:
         unused = as_field(0, steps.size, iterate.image.dtype)
         term = KernelTerm(LINEAR, iterate.gradient, unused, unused, 0, upper)
         kernel = self.flows.kernel(iterate.image, iterate.probe, steps, weight, term=term)
-        slabs, schedule = self.flows.grid.slabs, np.ones((1, 4))
+        schedule = np.ones((1, 4))
 
         def step(primal: float, dual: float, relaxation: float) -> None:
             schedule[0] = primal, dual, 1, relaxation
-            kernel.run(schedule, 1, 0, slabs)
+            self.flows.grid.sweep(kernel, schedule, unused.itemsize, workers)
 
         return step
 
@@ -134,7 +138,9 @@ class UnitDual(Dual):
     def subgradient(self, weight: float) -> Floats:
         return np.full(self.size, weight)
 
-    def stepper(self, iterate: Iterate, steps: Floats, weight: float, upper: float) -> Step:
+    def stepper(
+        self, iterate: Iterate, steps: Floats, weight: float, upper: float, workers: int
+    ) -> Step:
         steps = steps.astype(iterate.image.dtype)
         return lambda primal, _, relaxation: _descend(
             iterate, primal * steps * (iterate.gradient + weight), upper, relaxation
@@ -167,7 +173,9 @@ class CoefficientDual(Dual):
     def subgradient(self, weight: float) -> Floats:
         return weight * self.basis.synthesise(self.signs.astype(np.float64))
 
-    def stepper(self, iterate: Iterate, steps: Floats, weight: float, upper: float) -> Step:
+    def stepper(
+        self, iterate: Iterate, steps: Floats, weight: float, upper: float, workers: int
+    ) -> Step:
         length, signs = float(steps.min()), self.signs
 
         def step(primal: float, dual: float, relaxation: float) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from pybernstop._checks import Floats
 from pybernstop._kernels.data_dual import DataDual
-from pybernstop._threads import check_abandoned
+from pybernstop._threads import thread_spans
 from pybernstop.recovery.grid import aligned, dot
 from pybernstop.recovery.iteration import Solution
 from pybernstop.recovery.penalties import Dual, Iterate
@@ -31,7 +32,7 @@ class PrimalDual:
     data_dual: Floats
 
     def __init__(self, problem: Problem, workers: int, start: Solution | None):
-        self.problem = problem
+        self.problem, self.workers = problem, workers
         earlier = start.state if start and isinstance(start.state, PrimalDual) else None
         if earlier is not None:
             self.length, self.data_share = math.sqrt(0.5 * earlier.length), earlier.data_share
@@ -53,12 +54,12 @@ class PrimalDual:
 
     def _snapshot(self) -> list[Floats]:
         variables = self.iterate.image, self.data_dual, *self.dual.values
-        return [values.astype(np.float64) for values in variables]
+        return [values.copy() for values in variables]
 
     def _choose_steps(self) -> None:
         """For any positive s, steps s/Aᵀ(A s/variance) are stable; s ≈ x makes them EM's."""
         problem, operator = self.problem, self.problem.operator
-        likelihood, image = problem.likelihood, self.checked[0].reshape(operator.shape)
+        likelihood, image = problem.likelihood, self.iterate.image.reshape(operator.shape)
         typical = likelihood.typical * problem.shrinkage
         if not problem.penalty.local:
             image = np.full(operator.shape, typical)
@@ -77,7 +78,7 @@ class PrimalDual:
         self._choose_steps()
         problem, operator, iterate = self.problem, self.problem.operator, self.iterate
         variance = aligned(self.fitted.size, self.fitted.dtype, self.variance)
-        step = self.dual.stepper(iterate, self.steps, problem.weight, problem.upper)
+        step = self.dual.stepper(iterate, self.steps, problem.weight, problem.upper, self.workers)
         data_dual = self.data_dual.reshape(self.variance.shape)
         probe, gradient = (flat.reshape(operator.shape) for flat in iterate[1:])
         for relaxations in self.stages(count, lambda: problem.signal(iterate.image)):
@@ -85,16 +86,16 @@ class PrimalDual:
             data = DataDual(self.data_dual, self.fitted, variance, term)
             self.anchor = self.stages.anchor
             for relaxation in relaxations.tolist():
-                check_abandoned()
                 gradient[...] = operator.adjoint(data_dual)
                 step(self.length, (1 - self.data_share) / self.length, relaxation)
                 predicted = operator.forward(probe).ravel()
-                data.ascend(predicted, self.length / self.data_share, relaxation)
+                ascend = partial(data.ascend, predicted, self.length / self.data_share, relaxation)
+                thread_spans(ascend, predicted.size, 1, self.workers)
         self.span = count
 
     def assess(self) -> tuple[Floats, float]:
         earlier, self.checked = self.checked, self._snapshot()
-        image, data_dual = self.checked[:2]
+        image, data_dual = (values.astype(np.float64) for values in self.checked[:2])
         self._balance([now - then for now, then in zip(self.checked, earlier, strict=True)])
         moved = movement(image, earlier[0], self.span, self.fitted.dtype)
         likelihood = self.problem.likelihood

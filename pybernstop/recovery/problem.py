@@ -75,15 +75,16 @@ class Problem:
         no curvature its minimum is of no use, so there it is taken over ``image ± movement``, the
         distance that the pixel has lately come. The gap is then an estimate, not a certificate.
         """
-        value = self.excess(image)
         tilt = dual.subgradient(self.weight)
         if tangent is None or isinstance(self.operator, Identity):
             bound, floor = self._pointwise_bound(image, tilt, movement), 0.0
         else:  # an operator may allow a perfect fit, of which no fraction can be reached
             bound, floor = self._tangent_bound(image, tilt, movement, *tangent), 1.0
         polished = dual.polished(image, masses)
-        if polished is not None and (polished_value := self.excess(polished)) <= value:
-            image, value = polished, polished_value
+        value = math.inf if polished is None else self.excess(polished)
+        if not abs(value - bound) < 1e-4 * bound and (plain := self.excess(image)) < value:
+            value, polished = plain, image
+        image = image if polished is None else polished
         rounding = 1e-14 * (abs(self.likelihood.perfect) + float(self.likelihood.counts.sum()) + 1)
         return image.reshape(self.operator.shape), relative_gap(
             value + floor, bound + floor, rounding

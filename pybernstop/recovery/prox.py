@@ -33,7 +33,7 @@ def prox_tv(
     """The x that minimises F(x) = ½‖x − y‖² + weight·TV(x).
 
     TV is anisotropic: the sum of |differences| between neighbours along each of the `axes`. A line
-    is solved exactly; an image or a volume by FISTA on the dual, until the duality gap meets `tol`.
+    is solved exactly; an image or a volume iteratively, until the duality gap meets `tol`.
 
     Parameters
     ----------

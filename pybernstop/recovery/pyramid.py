@@ -40,7 +40,9 @@ def finer_flows(coarse: Flows, fine: Flows) -> None:
     for axis, values in zip(coarse.grid.axes, coarse.values, strict=True):
         flows = values.reshape(coarse.grid.shape)
         for other, length in reversed(list(enumerate(fine.grid.shape))):
-            doubled = np.empty_like(flows, shape=np.multiply(flows.shape, 1 + np.eye(flows.ndim, dtype=int)[other]))
+            doubled = np.empty_like(
+                flows, shape=np.multiply(flows.shape, 1 + np.eye(flows.ndim, dtype=int)[other])
+            )
             doubled[_along(other, 0, None, 2)] = doubled[_along(other, 1, None, 2)] = flows
             if other == axis:  # inside a coarse pixel, the mean of what enters and what leaves
                 doubled[_along(axis, 2, None, 2)] += flows[_along(axis, 0, -1, 1)]
