@@ -53,6 +53,10 @@ def thread_map(
 
 def thread_spans(kernel: Callable[[int, int], object], count: int, size: int, workers: int) -> None:
     """``kernel(first, last)`` over `count` items of `size` pixels, shared out if that pays."""
-    parts = max(min(workers, count, count * size // THREAD_PIXELS), 1)
+    parts = min(workers, count, count * size // THREAD_PIXELS)
+    if parts <= 1:
+        check_abandoned()
+        kernel(0, count)
+        return
     spans = [(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
     thread_map(lambda span: kernel(*span), spans, parts)

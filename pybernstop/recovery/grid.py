@@ -24,7 +24,7 @@ _CALL_WORK = 1 << 27  # pixel updates after which a kernel returns, so that Ctrl
 def aligned(size: int, dtype: DTypeLike, values: ArrayLike | None = 0) -> Floats:
     """A flat array of `values` that starts on a cache line, where vector loads are fastest."""
     raw = np.empty(size + _LANES, dtype)
-    first = -raw.ctypes.data % 64 // raw.itemsize
+    first = -raw.__array_interface__["data"][0] % 64 // raw.itemsize
     array = raw[first : first + size]
     if values is not None:
         array[:] = np.ravel(values)

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pybernstop._checks import Booleans, Floats, Integers
+from pybernstop._kernels.log_sum import log_sum
 from pybernstop.recovery.grid import as_field, dot
 
 LINEAR, GAUSSIAN, POISSON, BINOMIAL = range(4)  # as in src/data_terms.pxd
@@ -38,6 +39,11 @@ def _log_ratio(observed: Floats, expected: Floats) -> Floats:
     return np.asarray(
         observed * (np.log(np.maximum(observed, TINY)) - np.log(np.maximum(expected, TINY)))
     )
+
+
+def _log_sum(weights: Floats, values: Floats, base: float = 0, scale: float = 1) -> float:
+    """Σ weights·log(base + scale·values)."""
+    return log_sum(weights.ravel(), np.ravel(values).astype(np.float64, copy=False), base, scale)
 
 
 def _shares(
@@ -122,7 +128,7 @@ class Likelihood(ABC):
         return self.exposure > 0
 
     def mean(self, signal: Floats) -> Floats:
-        return self.gain * signal + self.baseline
+        return self.gain * signal + self.baseline if np.ndim(self.baseline) else self.gain * signal
 
     def possible(self, signal: Floats) -> bool:
         """Whether these counts could come from `signal` at all."""
@@ -192,12 +198,16 @@ class Binomial(Likelihood):
 
     @cached_property
     def perfect(self) -> float:
-        return -float(sum(_log_ratio(n, self.exposure).sum() for n in (self.counts, self.misses)))
+        return self._value(self.counts / np.maximum(self.exposure, TINY))
+
+    def _value(self, chance: Floats) -> float:
+        return -_log_sum(self.counts, chance) - _log_sum(self.misses, chance, 1, -1)
 
     def misfit(self, signal: Floats) -> float:
-        hit = np.log(np.maximum(self.background + (1 - self.background) * signal, TINY))
-        miss = np.log1p(-np.minimum(signal, 1 - 2**-53)) + np.log1p(-self.background)
-        return -dot(self.counts, hit) - dot(self.misses, miss) - self.perfect
+        chance = (
+            self.background + (1 - self.background) * signal if np.ndim(self.baseline) else signal
+        )
+        return self._value(chance) - self.perfect
 
     def deviance(self, signal: Floats) -> Floats:
         mean = self.mean(np.minimum(signal, 1))
@@ -280,10 +290,10 @@ class NegativeBinomial(Likelihood):
         return self.counts > 0
 
     def _value(self, mean: Floats) -> float:
-        attraction = dot(self.counts, np.log(np.maximum(mean, TINY)))
+        attraction = _log_sum(self.counts, mean)
         if self.dispersion == math.inf:
             return float(mean.sum()) - attraction
-        return dot(self.dispersion + self.counts, np.log1p(mean / self.dispersion)) - attraction
+        return _log_sum(self.dispersion + self.counts, mean, 1, 1 / self.dispersion) - attraction
 
     def misfit(self, signal: Floats) -> float:
         return self._value(self.mean(signal)) - self.perfect

@@ -1,0 +1,3 @@
+from pybernstop._checks import Floats
+
+def log_sum(weights: Floats, values: Floats, base: float, scale: float) -> float: ...

@@ -1,0 +1,35 @@
+"""The weighted sum of logarithms in every likelihood: most of the cost of checking a gap."""
+
+import numpy as np
+
+from logarithm cimport minus_log
+from simd cimport vectorised
+
+cdef enum:
+    LANES = 256
+
+
+cdef vectorised add_logs(
+    double* restrict sums, const double* restrict weights, const double* restrict values,
+    double base, double scale, Py_ssize_t n,
+) noexcept nogil:
+    cdef double term, total
+    cdef Py_ssize_t i
+    for i in range(n):
+        term = scale * values[i]
+        total = max(base + term, 1e-300)
+        # Where the term is tiny beside a base of 1, this restores the digits that the sum lost.
+        sums[i] += weights[i] * (base * (term - (total - base)) / max(total, 1) - minus_log(total))
+
+
+def log_sum(const double[::1] weights, const double[::1] values, double base, double scale):
+    """sum(weights * log(base + scale * values)) for a base of 0 or 1; log 0 counts as -691."""
+    cdef Py_ssize_t size = weights.shape[0], start
+    cdef double[::1] sums = np.zeros(LANES)
+    if values.shape[0] != size:
+        raise ValueError("expected a weight for each value")
+    with nogil:
+        for start in range(0, size, 256):
+            add_logs(&sums[0], &weights[start], &values[start], base, scale,
+                     min(<Py_ssize_t>LANES, size - start))
+    return float(sums.base.sum())
