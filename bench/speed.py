@@ -14,9 +14,9 @@ from scipy import ndimage, special
 from timing import best_time, one_core, time_to_reach
 
 import pybernstop as bs
-from pybernstop.recovery.denoising import Fista
-from pybernstop.recovery.grid import Grid
-from pybernstop.recovery.iteration import Control, iterate
+from pybernstop.recovery.solvers.denoising import Fista
+from pybernstop.recovery.solvers.grid import Grid
+from pybernstop.recovery.solvers.iteration import Control, iterate
 
 reconstruct = partial(bs.reconstruct, workers=1)
 

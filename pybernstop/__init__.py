@@ -9,11 +9,11 @@ from pybernstop.files.reading import read, read_pulses
 from pybernstop.files.writing import write
 from pybernstop.phantom import shepp_logan
 from pybernstop.recovery.dispersion import fit_dispersion
-from pybernstop.recovery.iteration import ConvergenceWarning
 from pybernstop.recovery.prox import prox_tv
 from pybernstop.recovery.reconstruction import reconstruct
 from pybernstop.recovery.result import Reconstruction
 from pybernstop.recovery.simulation import simulate_counts
+from pybernstop.recovery.solvers.iteration import ConvergenceWarning
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.designing import design
 from pybernstop.stopping.estimation import Estimate, estimate, fit_prior

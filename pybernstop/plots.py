@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pybernstop._checks import Floats, as_probabilities, as_real, mask_of
-from pybernstop.recovery.convolution import Convolution
-from pybernstop.recovery.observation import as_pixels, as_psf
+from pybernstop.recovery.model.convolution import Convolution
+from pybernstop.recovery.model.observation import as_pixels, as_psf
 from pybernstop.recovery.stacks import Stack
 from pybernstop.stopping.rule import Rule
 

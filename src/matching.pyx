@@ -6,7 +6,7 @@ consecutive positions, so the same loops serve lines, images and volumes.
 
 import numpy as np
 
-from libc.stdint cimport int32_t
+from libc.stdint cimport INT32_MAX, int32_t
 from libc.string cimport memcpy
 from simd cimport vectorised
 
@@ -66,7 +66,7 @@ cdef vectorised rank(
     cdef int i, kept = 0, count, place
     memcpy(keys, distances, size * sizeof(float))
     for i in range(size):
-        keys[i] = keys[i] & -MOST_CANDIDATES | order[i]
+        keys[i] = keys[i] & INT32_MAX & -MOST_CANDIDATES | order[i]  # even a NaN sorts last
     count = count_below(keys, size, high)
     while count > wanted + 32:
         middle = low + (high - low) // 2

@@ -12,13 +12,13 @@ import math
 import numpy as np
 
 from pybernstop._checks import Floats, Integers
-from pybernstop.recovery.iteration import ROUGH
-from pybernstop.recovery.likelihoods import Binomial
-from pybernstop.recovery.noisy import NoisySignal
-from pybernstop.recovery.operators import Identity
-from pybernstop.recovery.patch import PatchFilter
-from pybernstop.recovery.reweighted import ReweightedTV
-from pybernstop.recovery.smoothing import blurred
+from pybernstop.recovery.methods.noisy import NoisySignal
+from pybernstop.recovery.methods.patch import PatchFilter
+from pybernstop.recovery.methods.reweighted import ReweightedTV
+from pybernstop.recovery.model.likelihoods import Binomial
+from pybernstop.recovery.model.operators import Identity
+from pybernstop.recovery.model.smoothing import blurred
+from pybernstop.recovery.solvers.iteration import ROUGH
 
 _FLAT = 0.02  # d of a flat region
 _VISIBLE = 3.0  # d is a half where this many squared gradients equal the final noise variance

@@ -21,8 +21,8 @@ from pybernstop._checks import (
 from pybernstop._threads import count_workers
 from pybernstop.acquisition import checkpoint
 from pybernstop.acquisition.allocation import need, share_out
-from pybernstop.recovery.likelihoods import Binomial
-from pybernstop.recovery.observation import as_mask
+from pybernstop.recovery.model.likelihoods import Binomial
+from pybernstop.recovery.model.observation import as_mask
 from pybernstop.stopping.posterior import as_background
 
 MAX_SCAN_PIXELS = 2**28

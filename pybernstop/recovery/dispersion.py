@@ -15,20 +15,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.convolution import Convolution
-from pybernstop.recovery.grid import outer
-from pybernstop.recovery.iteration import Control
-from pybernstop.recovery.likelihoods import TINY, NegativeBinomial, count_deviance
-from pybernstop.recovery.observation import as_pixels
-from pybernstop.recovery.operators import Identity, Operator
-from pybernstop.recovery.penalties import L1
-from pybernstop.recovery.problem import Problem
-from pybernstop.recovery.solve import solve
+from pybernstop.recovery.model.arrays import outer
+from pybernstop.recovery.model.convolution import Convolution
+from pybernstop.recovery.model.likelihoods import TINY, NegativeBinomial, count_deviance
+from pybernstop.recovery.model.observation import as_pixels
+from pybernstop.recovery.model.operators import Identity, Operator
+from pybernstop.recovery.solvers.iteration import Control
+from pybernstop.recovery.solvers.penalties import L1
+from pybernstop.recovery.solvers.problem import Problem
+from pybernstop.recovery.solvers.solve import solve
 from pybernstop.recovery.stacks import Stack
 
 LEAST_DISPERSION = 0.01
 _MOST_WINDOWS = 2**18
 _OUTLIER = 4.0  # deviance residuals beyond this mark a window as holding an edge or a source
+_BEND = 3e-5  # in a bright image, a 1/r this small could be the scene's own curvature
 _LEAK = 0.15  # a PSF that lets less than this share of pixel-scale texture through hides it
 
 
@@ -103,8 +104,12 @@ def _from_frames(counts: Floats, exposure: Floats) -> float:
         used
     ]
     frames, correlation = float(freedom[used].mean()) + 1, 0.0
+    totals, usual = totals[used], np.ones(ratios.size, bool)
     for _ in range(8):
-        correlation, error = _correlation(totals[used], ratios, correlation)
+        correlation, error = _correlation(totals[usual], ratios[usual], correlation)
+        usual = ratios <= max(30, ratios.min()) * (
+            1 + (totals - 1) * correlation
+        )  # not a cosmic ray
     return _dispersion(correlation, error / math.sqrt(frames - 1), frames)
 
 
@@ -139,7 +144,7 @@ def _from_neighbours(counts: Floats, expected: Floats) -> float:
         correlation, error = _correlation(totals[smooth], ratios[smooth], correlation)
         if correlation <= 1.02 * allowed:
             overlap = (70 / 36) ** window.count(3) if step < 3 else 1  # windows share their pixels
-            return _dispersion(correlation, error * math.sqrt(overlap), size)
+            return _dispersion(correlation, max(error * math.sqrt(overlap), _BEND / size), size)
         allowed = correlation
     return _dispersion(allowed, 0, size)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.observation import Pixels
+from pybernstop.recovery.model.observation import Pixels
 
 _PIXELS = 330_000
 _SIDES = {1: 8192, 2: 128, 3: 32}

@@ -11,17 +11,17 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._progress import SILENT, Progress
-from pybernstop.recovery import auto
-from pybernstop.recovery.convolution import Convolution
 from pybernstop.recovery.dispersion import identified_dispersion
 from pybernstop.recovery.excerpt import Sampler
-from pybernstop.recovery.iteration import Control, Solution
-from pybernstop.recovery.likelihoods import NegativeBinomial
-from pybernstop.recovery.method import Method, unpadded
-from pybernstop.recovery.observation import Observation, Pixels, observe
-from pybernstop.recovery.operators import Identity, Matrix, Operator
+from pybernstop.recovery.methods import auto
+from pybernstop.recovery.methods.method import Method, unpadded
+from pybernstop.recovery.methods.validation import choose_weight, make_folds
+from pybernstop.recovery.model.convolution import Convolution
+from pybernstop.recovery.model.likelihoods import NegativeBinomial
+from pybernstop.recovery.model.observation import Observation, Pixels, observe
+from pybernstop.recovery.model.operators import Identity, Matrix, Operator
 from pybernstop.recovery.result import Reconstruction
-from pybernstop.recovery.validation import choose_weight, make_folds
+from pybernstop.recovery.solvers.iteration import Control, Solution
 
 Callback: TypeAlias = Callable[[Reconstruction], object]
 

@@ -16,10 +16,10 @@ from dask.graph_manipulation import bind
 from pybernstop._checks import as_real, broadcast
 from pybernstop._progress import SILENT
 from pybernstop.recovery.excerpt import Sampler, Tile
-from pybernstop.recovery.iteration import warn_unconverged
 from pybernstop.recovery.job import Choices, Job
-from pybernstop.recovery.observation import as_pixels
+from pybernstop.recovery.model.observation import as_pixels
 from pybernstop.recovery.result import FACTS, Reconstruction, stacked
+from pybernstop.recovery.solvers.iteration import warn_unconverged
 from pybernstop.recovery.stacks import Stack
 
 _NAMES = ("counts", "trials", "exposure", "background", "mask")

@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 
 from pybernstop._checks import Floats, as_number, as_real, mask_of, require
 from pybernstop._threads import count_workers
-from pybernstop.recovery import denoising
-from pybernstop.recovery.grid import Grid
-from pybernstop.recovery.iteration import MAX_ITER, Control, warn_unconverged
-from pybernstop.recovery.likelihoods import LeastSquares
-from pybernstop.recovery.operators import Identity
-from pybernstop.recovery.penalties import TotalVariation
-from pybernstop.recovery.problem import Problem
-from pybernstop.recovery.solve import solve
+from pybernstop.recovery.model.likelihoods import LeastSquares
+from pybernstop.recovery.model.operators import Identity
+from pybernstop.recovery.solvers import denoising
+from pybernstop.recovery.solvers.grid import Grid
+from pybernstop.recovery.solvers.iteration import MAX_ITER, Control, warn_unconverged
+from pybernstop.recovery.solvers.penalties import TotalVariation
+from pybernstop.recovery.solvers.problem import Problem
+from pybernstop.recovery.solvers.solve import solve
 from pybernstop.recovery.stacks import Stack
 
 

@@ -13,19 +13,26 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import Seed, as_number, as_real, check_choice
 from pybernstop._progress import progress_bar
 from pybernstop._threads import count_workers
-from pybernstop.recovery import auto
-from pybernstop.recovery.convolution import BOUNDARIES
-from pybernstop.recovery.iteration import MAX_ITER, Control, warn_unconverged
 from pybernstop.recovery.job import Job
-from pybernstop.recovery.method import Method
-from pybernstop.recovery.observation import Pixels, as_dispersion, as_matrix, as_pixels, as_psf
-from pybernstop.recovery.patch import Patch
-from pybernstop.recovery.penalised import TV, LogTV, Sparse, Wavelet
+from pybernstop.recovery.methods import auto
+from pybernstop.recovery.methods.method import Method
+from pybernstop.recovery.methods.patch import Patch
+from pybernstop.recovery.methods.penalised import TV, LogTV, Sparse, Wavelet
+from pybernstop.recovery.methods.reweighted import ReweightedTV
+from pybernstop.recovery.model.convolution import BOUNDARIES
+from pybernstop.recovery.model.observation import (
+    Pixels,
+    as_dispersion,
+    as_mask,
+    as_matrix,
+    as_pixels,
+    as_psf,
+)
 from pybernstop.recovery.result import Reconstruction, stacked
-from pybernstop.recovery.reweighted import ReweightedTV
-from pybernstop.recovery.solve import SOLVERS
+from pybernstop.recovery.solvers.iteration import MAX_ITER, Control, warn_unconverged
+from pybernstop.recovery.solvers.solve import SOLVERS
+from pybernstop.recovery.solvers.wavelets import WaveletBasis
 from pybernstop.recovery.stacks import Stack
-from pybernstop.recovery.wavelets import WaveletBasis
 
 METHODS: dict[str, type[Method]] = {
     "tv": TV,
@@ -100,7 +107,7 @@ def reconstruct(
         the shape of the image that it acts on.
     mask
         True where a pixel is to be ignored. Such pixels, and those with no trials or exposure, are
-        filled from their neighbours.
+        filled from their neighbours; ``"l1"`` leaves them dark, and ``"wavelet"`` dims wide holes.
     axes
         The one to three axes that form a signal; by default the last two. Any others index
         independent signals.
@@ -164,6 +171,8 @@ def reconstruct(
 
         return reconstruct_lazily(job, stack, counts, trials, exposure, background, mask)
 
+    if mask is not None and as_mask(mask, whole).all():
+        raise ValueError("mask leaves no pixel: True marks a pixel to be ignored")
     signals = [stack.split(a) for a in as_pixels(counts, trials, exposure, background, mask)]
     with progress_bar(progress, stack.count, "signal") as bar:
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import Integers, Seed, as_finite, check_choice, require
-from pybernstop.recovery.convolution import BOUNDARIES, Convolution
-from pybernstop.recovery.likelihoods import draw_counts
-from pybernstop.recovery.observation import as_dispersion, as_pixels, as_psf
+from pybernstop.recovery.model.convolution import BOUNDARIES, Convolution
+from pybernstop.recovery.model.likelihoods import draw_counts
+from pybernstop.recovery.model.observation import as_dispersion, as_pixels, as_psf
 from pybernstop.recovery.stacks import Stack
 
 

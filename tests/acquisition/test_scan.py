@@ -185,3 +185,9 @@ def test_a_damaged_checkpoint_is_refused_or_read_right(tmp_path_factory, place, 
     except ValueError as error:
         outcome = "is not a valid scan checkpoint" in str(error)
     assert outcome in (True, VERSION_1["counts"])
+
+
+def test_a_round_field_of_view_is_scanned():
+    outside = np.hypot(*(np.indices(PHANTOM.shape) - 32)) > 24
+    scan = finish(bs.Scan(PHANTOM.shape, 100, mask=outside), PHANTOM)
+    assert scan.trials[~outside].mean() == 100

@@ -165,3 +165,44 @@ def test_real_pulses_are_better_spent_by_a_fitted_rule(measured_data):
     assert error(bs.reconstruct(*adaptive).image, reference) < error(
         bs.reconstruct(*fixed).image, reference
     )
+
+
+@pytest.mark.parametrize("psf", [None, PSF])
+@pytest.mark.parametrize("mask", [COLUMNS > 40, np.hypot(ROWS - 40, COLUMNS - 40) < 12, ROWS > 0])
+def test_a_wide_mask_is_filled(mask, psf):
+    image = bs.reconstruct(np.random.default_rng(0).poisson(20, (80, 80)), mask=mask, psf=psf).image
+    np.testing.assert_allclose(image, 20, rtol=0.15)
+
+
+def test_nearly_certain_detection_is_denoised_too():
+    counts = np.random.default_rng(0).binomial(100, 0.999, (48, 48))
+    assert error(bs.reconstruct(counts, 100).image, 0.999) < error(counts / 100, 0.999) / 100
+
+
+def test_a_hot_pixel_does_not_decide_the_settings():
+    truth = 100 * STRIPES
+    counts = bs.simulate_counts(truth, psf=PSF, rng=0)
+    clean = bs.reconstruct(counts, psf=PSF).image
+    counts[3, 3] = 65_535
+    spoilt = bs.reconstruct(counts, psf=PSF).image
+    assert error(spoilt[30:], truth[30:]) < 2 * error(clean[30:], truth[30:])
+
+
+def test_a_psf_that_is_off_centre_leaves_no_dark_edge():
+    counts = np.random.default_rng(0).poisson(20, (48, 48))
+    image = bs.reconstruct(counts, psf=np.pad(PSF[1:4, 1:4], (1, 5))).image
+    np.testing.assert_allclose(image, 20, rtol=0.2)
+
+
+@pytest.mark.parametrize("method", ["auto", "tv", "reweighted-tv"])
+@pytest.mark.parametrize("peak", [1e6, 1e9])
+def test_very_many_counts_are_not_made_worse(method, peak):
+    truth = peak * bs.shepp_logan(48)
+    counts = np.random.default_rng(0).poisson(truth)
+    assert error(bs.reconstruct(counts, method=method).image, truth) < 1.05 * error(counts, truth)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tv_keeps_the_light_of_a_few_counts(seed):
+    counts = np.random.default_rng(seed).poisson(0.002, (48, 48))
+    assert bs.reconstruct(counts, method="tv").image.sum() == pytest.approx(counts.sum(), 0.1)

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import signal
 
-from pybernstop.recovery.convolution import BOUNDARIES, Convolution
-from pybernstop.recovery.wavelets import WaveletBasis
+from pybernstop.recovery.model.convolution import BOUNDARIES, Convolution
+from pybernstop.recovery.solvers.wavelets import WaveletBasis
 
 SHAPES = st.integers(1, 3).flatmap(
     lambda n: st.tuples(st.tuples(*[st.integers(1, 11)] * n), st.tuples(*[st.integers(1, 6)] * n))

@@ -96,3 +96,10 @@ def test_an_operator_that_can_fit_anything_shows_none():
 def test_measured_cells_are_near_poisson(measured_data):
     frames = bs.read(measured_data / "cells/cells.tif").values
     assert min(bs.fit_dispersion(frames), bs.fit_dispersion(frames[0])) > 50
+
+
+def test_a_cosmic_ray_and_a_very_bright_scene_are_not_dispersion():
+    frames = np.random.default_rng(0).poisson(5, (10, 48, 48))
+    frames[3, 5, 5] = 5000
+    bright = bs.simulate_counts(1e9 * bs.shepp_logan(64), psf=ndimage.zoom(PSF, 2, order=1), rng=0)
+    assert bs.fit_dispersion(frames) == bs.fit_dispersion(bright) == math.inf

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pybernstop.recovery.likelihoods import Binomial, LeastSquares, NegativeBinomial
+from pybernstop.recovery.model.likelihoods import Binomial, LeastSquares, NegativeBinomial
 
 RNG = np.random.default_rng(0)
 TRIALS = RNG.integers(5, 40, 12).astype(float)

@@ -190,6 +190,7 @@ def test_ctrl_c_ends_a_solve_that_would_never_end(frames):
         (COUNTS, {"psf": [[1, -1, 1]]}, r"psf\[0, 1\] is -1"),
         (COUNTS, {"psf": [[0]]}, "psf is 0 everywhere"),
         (COUNTS, {"psf": [1, 2, 1]}, "axes="),
+        (COUNTS, {"mask": True}, "leaves no pixel"),
         (COUNTS, {"method": "bm3d"}, "method must be one of"),
         (COUNTS, {"weight": 1}, "needs a named method"),
         (COUNTS, {"method": "tv", "weight": "best"}, 'number or "auto"'),

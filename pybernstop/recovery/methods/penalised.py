@@ -7,14 +7,14 @@ from abc import abstractmethod
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.iteration import ROUGH, Control, Solution
-from pybernstop.recovery.likelihoods import TINY, LeastSquares, Likelihood
-from pybernstop.recovery.method import Method, gradient_noise
-from pybernstop.recovery.operators import Identity, Operator, Padded
-from pybernstop.recovery.penalties import L1, TotalVariation, WaveletL1
-from pybernstop.recovery.problem import Problem
-from pybernstop.recovery.solve import solve
-from pybernstop.recovery.wavelets import WaveletBasis
+from pybernstop.recovery.methods.method import Method, gradient_noise
+from pybernstop.recovery.model.likelihoods import TINY, LeastSquares, Likelihood
+from pybernstop.recovery.model.operators import Identity, Operator, Padded
+from pybernstop.recovery.solvers.iteration import ROUGH, Control, Solution
+from pybernstop.recovery.solvers.penalties import L1, TotalVariation, WaveletL1
+from pybernstop.recovery.solvers.problem import Problem
+from pybernstop.recovery.solvers.solve import solve
+from pybernstop.recovery.solvers.wavelets import WaveletBasis
 
 
 class Penalised(Method):
@@ -47,6 +47,11 @@ class Penalised(Method):
 class TV(Penalised):
     def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
         return Problem(likelihood, operator, TotalVariation(operator.shape), weight)
+
+    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
+        # Where counts are very sparse, the weight must level each one, or it is left as a spike.
+        one_count = min(operator.noise_gain, 1) ** 2 / likelihood.typical
+        return max(super().first_weight(likelihood, operator), 0.3 * one_count)
 
 
 class Sparse(Penalised):

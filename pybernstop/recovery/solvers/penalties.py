@@ -11,10 +11,11 @@ from numpy.typing import DTypeLike
 
 from pybernstop._checks import Floats
 from pybernstop._kernels import regions
-from pybernstop.recovery.denoising import Fista
-from pybernstop.recovery.grid import Flows, Grid, as_field, dot
-from pybernstop.recovery.likelihoods import LINEAR, KernelTerm
-from pybernstop.recovery.wavelets import WaveletBasis
+from pybernstop.recovery.model.arrays import as_field, dot
+from pybernstop.recovery.model.likelihoods import LINEAR, KernelTerm
+from pybernstop.recovery.solvers.denoising import Fista
+from pybernstop.recovery.solvers.grid import Flows, Grid
+from pybernstop.recovery.solvers.wavelets import WaveletBasis
 
 # Takes the scales of the primal and dual steps, and the relaxation.
 Step: TypeAlias = Callable[[float, float, float], None]

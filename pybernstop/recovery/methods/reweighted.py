@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.iteration import ROUGH, Control, Solution
-from pybernstop.recovery.likelihoods import LeastSquares, Likelihood
-from pybernstop.recovery.method import Method
-from pybernstop.recovery.operators import Identity, Operator
-from pybernstop.recovery.penalties import TotalVariation
-from pybernstop.recovery.problem import Problem
-from pybernstop.recovery.smoothing import back_project, box_mean, supported
-from pybernstop.recovery.solve import solve
+from pybernstop.recovery.methods.method import Method
+from pybernstop.recovery.model.likelihoods import LeastSquares, Likelihood
+from pybernstop.recovery.model.operators import Identity, Operator
+from pybernstop.recovery.model.smoothing import back_project, box_mean, supported
+from pybernstop.recovery.solvers.iteration import ROUGH, Control, Solution
+from pybernstop.recovery.solvers.penalties import TotalVariation
+from pybernstop.recovery.solvers.problem import Problem
+from pybernstop.recovery.solvers.solve import solve
 
 ROUNDS = 3
 _JUMP = 1.2  # a jump of this many standard deviations halves an edge's weight

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.grid import Flows, Grid
+from pybernstop.recovery.solvers.grid import Flows, Grid
 
 
 def _along(axis: int, start: int | None, stop: int | None, step: int) -> tuple[slice, ...]:

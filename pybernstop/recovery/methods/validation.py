@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from pybernstop._checks import Floats
+from pybernstop._checks import Booleans, Floats
 from pybernstop._threads import thread_map
-from pybernstop.recovery.convolution import Convolution
-from pybernstop.recovery.descent import descend
-from pybernstop.recovery.grid import dot
-from pybernstop.recovery.iteration import ROUGH, Control, Solution
-from pybernstop.recovery.likelihoods import TINY, Binomial, Likelihood
-from pybernstop.recovery.method import Method, unpadded
-from pybernstop.recovery.operators import Operator
-from pybernstop.recovery.penalised import quick_image
-from pybernstop.recovery.smoothing import box_mean, filtered
+from pybernstop.recovery.methods.method import Method, unpadded
+from pybernstop.recovery.methods.penalised import quick_image
+from pybernstop.recovery.model.arrays import dot
+from pybernstop.recovery.model.convolution import Convolution
+from pybernstop.recovery.model.descent import descend
+from pybernstop.recovery.model.likelihoods import TINY, Binomial, Likelihood
+from pybernstop.recovery.model.operators import Operator
+from pybernstop.recovery.model.smoothing import filtered, mean_where_seen, neighbours
+from pybernstop.recovery.solvers.iteration import ROUGH, Control, Solution
 
 PARTS = 5
-_CLOSE = Control(2e-4, 1000)  # under a matrix, a rough fit lags behind its weight
 _HIDDEN = 0.1  # detail that a blur leaves less of its power than this is not fully restored
 _ENOUGH_PIXELS = 70_000  # held-out pixels that settle a setting to a few hundredths of a dB
 
@@ -74,12 +74,27 @@ def make_folds(
             data
         )  # trials go as 1/p, which neighbours' trials do not show at edges
     else:
-        seen = box_mean(1.0 * (data.gain > 0), 7)
-        weight = seen / np.maximum(box_mean(data.gain, 7), 1e-9 * data.gain.mean())
+        weight = 1 / mean_where_seen(data.gain, 7)
+    if isinstance(operator, Convolution):
+        weight *= _clear_of_hot_pixels(data, operator.psf)
     weight = importance * np.maximum(weight, 0)
     scarce = data.counts.mean() < 1 or data.counts.size < 1000
     count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS if scarce else 3)
     return [Fold(*parts, operator, weight) for parts in islice(data.splits(PARTS, rng), count)]
+
+
+def _clear_of_hot_pixels(data: Likelihood, psf: Floats) -> Booleans:
+    """Away from counts that stand further above their neighbours than the PSF could make them.
+
+    No setting can predict such a pixel, yet its error would outweigh all the others.
+    """
+    from scipy.ndimage import convolve, maximum_filter
+
+    ring = 1.0 * neighbours(psf.ndim)
+    sharpest = np.max(psf / np.maximum(convolve(psf, ring, mode="constant"), 1e-9))
+    around = convolve(data.counts, ring, mode="mirror")
+    hot = data.counts > 30 * (1 + sharpest) * (around / ring.sum() + 1)
+    return ~maximum_filter(hot, [2 * length + 1 for length in psf.shape])
 
 
 def choose_weight(
@@ -87,8 +102,12 @@ def choose_weight(
 ) -> tuple[float, list[Floats]]:
     """The weight for the whole of the data, and each fold's image at about that weight."""
     first = method.first_weight(folds[0].training, folds[0].operator)
-    control = ROUGH if folds[0].operator.averages else _CLOSE
-    control = control.with_workers(max(workers // len(folds), 1))
+    # A rough fit lags behind its weight. That misleads under a matrix, or with very many counts.
+    care = max(
+        math.sqrt(folds[0].training.counts.mean() / 100), 1 if folds[0].operator.averages else 10
+    )
+    limit = ROUGH.max_iter * min(math.ceil(math.sqrt(care)), 20)
+    control = Control(ROUGH.tol / care, limit, max(workers // len(folds), 1))
     starts: list[Solution | None] = [None] * len(folds)
 
     def fit(index: int, factor: float) -> Floats:

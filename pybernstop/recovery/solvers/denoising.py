@@ -10,9 +10,10 @@ from numpy.typing import DTypeLike
 from pybernstop._checks import Floats
 from pybernstop._kernels import regions, tv_line
 from pybernstop._kernels.tv import Sweep
-from pybernstop.recovery.grid import Flows, Grid, aligned, as_field
-from pybernstop.recovery.iteration import Control, Solution, iterate, relative_gap
-from pybernstop.recovery.pyramid import coarser_grid, finer_flows, halved
+from pybernstop.recovery.model.arrays import aligned, as_field
+from pybernstop.recovery.solvers.grid import Flows, Grid
+from pybernstop.recovery.solvers.iteration import Control, Solution, iterate, relative_gap
+from pybernstop.recovery.solvers.pyramid import coarser_grid, finer_flows, halved
 
 _COARSEST = 5000  # pixels, below which a coarse start saves less than it costs
 

@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from pybernstop._checks import Booleans, Floats, Integers
 from pybernstop._kernels.log_sum import log_sum
-from pybernstop.recovery.grid import as_field, dot
+from pybernstop.recovery.model.arrays import as_field, dot
 
 LINEAR, GAUSSIAN, POISSON, BINOMIAL = range(4)  # as in src/data_terms.pxd
 TINY = 1e-300

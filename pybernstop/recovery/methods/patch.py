@@ -12,13 +12,13 @@ import math
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.grouping import Pass, collaborate
-from pybernstop.recovery.iteration import Control, Solution
-from pybernstop.recovery.likelihoods import Likelihood
-from pybernstop.recovery.method import Method
-from pybernstop.recovery.noisy import NoisySignal
-from pybernstop.recovery.operators import Operator
-from pybernstop.recovery.smoothing import blurred, box_mean
+from pybernstop.recovery.methods.grouping import Pass, collaborate
+from pybernstop.recovery.methods.method import Method
+from pybernstop.recovery.methods.noisy import NoisySignal
+from pybernstop.recovery.model.likelihoods import Likelihood
+from pybernstop.recovery.model.operators import Operator
+from pybernstop.recovery.model.smoothing import blurred, box_mean
+from pybernstop.recovery.solvers.iteration import Control, Solution
 
 THRESHOLD = Pass(side=7, members=16, step=3, reach=16, noise=2.8**2)
 FINE = Pass(side=6, members=64, step=5, reach=12, noise=0.85)

@@ -9,12 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.grid import dot
-from pybernstop.recovery.iteration import relative_gap
-from pybernstop.recovery.likelihoods import Likelihood
-from pybernstop.recovery.operators import Identity, Operator
-from pybernstop.recovery.penalties import Dual, Penalty, TotalVariation
-from pybernstop.recovery.smoothing import back_project
+from pybernstop.recovery.model.arrays import dot
+from pybernstop.recovery.model.likelihoods import Likelihood
+from pybernstop.recovery.model.operators import Identity, Operator
+from pybernstop.recovery.model.smoothing import back_project
+from pybernstop.recovery.solvers.iteration import relative_gap
+from pybernstop.recovery.solvers.penalties import Dual, Penalty, TotalVariation
 
 
 @dataclass(frozen=True, eq=False)

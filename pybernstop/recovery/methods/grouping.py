@@ -13,7 +13,7 @@ from pybernstop._checks import Floats
 from pybernstop._kernels.collaborate import MATRIX_TILE, PATCH_LINE, Filter
 from pybernstop._kernels.matching import WINDOW_RUN, match
 from pybernstop._threads import thread_map
-from pybernstop.recovery.grid import aligned, outer
+from pybernstop.recovery.model.arrays import aligned, outer
 
 _BATCH = 2048  # reference patches in one task, whatever the number of threads
 

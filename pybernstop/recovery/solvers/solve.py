@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from pybernstop.recovery import denoising
-from pybernstop.recovery.direct_tv import DirectTV
-from pybernstop.recovery.iteration import Control, Solution, iterate
-from pybernstop.recovery.likelihoods import LeastSquares
-from pybernstop.recovery.operators import Identity
-from pybernstop.recovery.penalties import L1, TotalVariation
-from pybernstop.recovery.primal_dual import PrimalDual
-from pybernstop.recovery.problem import Problem
-from pybernstop.recovery.spiral import Spiral
+from pybernstop.recovery.model.likelihoods import LeastSquares
+from pybernstop.recovery.model.operators import Identity
+from pybernstop.recovery.solvers import denoising
+from pybernstop.recovery.solvers.direct_tv import DirectTV
+from pybernstop.recovery.solvers.iteration import Control, Solution, iterate
+from pybernstop.recovery.solvers.penalties import L1, TotalVariation
+from pybernstop.recovery.solvers.primal_dual import PrimalDual
+from pybernstop.recovery.solvers.problem import Problem
+from pybernstop.recovery.solvers.spiral import Spiral
 
 SOLVERS = ("auto", "spiral")
 

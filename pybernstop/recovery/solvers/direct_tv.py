@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.grid import aligned
-from pybernstop.recovery.iteration import Solution
-from pybernstop.recovery.penalties import Dual, TotalVariation
-from pybernstop.recovery.problem import Problem
-from pybernstop.recovery.stepping import Stages, first_precision, movement, signal_variance
+from pybernstop.recovery.model.arrays import aligned
+from pybernstop.recovery.solvers.iteration import Solution
+from pybernstop.recovery.solvers.penalties import Dual, TotalVariation
+from pybernstop.recovery.solvers.problem import Problem
+from pybernstop.recovery.solvers.stepping import Stages, first_precision, movement, signal_variance
 
 
 class DirectTV:

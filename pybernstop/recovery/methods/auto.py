@@ -14,24 +14,24 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
-from pybernstop.recovery.convolution import Convolution
-from pybernstop.recovery.finishing import (
+from pybernstop.recovery.methods.finishing import (
     BANDS,
     deconvolved,
     reconciled,
     with_right_flux,
     without_band,
 )
-from pybernstop.recovery.iteration import Control, Solution
-from pybernstop.recovery.likelihoods import Likelihood
-from pybernstop.recovery.method import Method
-from pybernstop.recovery.noisy import NoisySignal
-from pybernstop.recovery.operators import Operator
-from pybernstop.recovery.patch import PatchFilter
-from pybernstop.recovery.penalised import TV, Sparse
-from pybernstop.recovery.reweighted import ReweightedTV
-from pybernstop.recovery.smoothing import blurred
-from pybernstop.recovery.validation import Belief, Fold, best_shares, choose_weight, search
+from pybernstop.recovery.methods.method import Method
+from pybernstop.recovery.methods.noisy import NoisySignal
+from pybernstop.recovery.methods.patch import PatchFilter
+from pybernstop.recovery.methods.penalised import TV, Sparse
+from pybernstop.recovery.methods.reweighted import ReweightedTV
+from pybernstop.recovery.methods.validation import Belief, Fold, best_shares, choose_weight, search
+from pybernstop.recovery.model.convolution import Convolution
+from pybernstop.recovery.model.likelihoods import Likelihood
+from pybernstop.recovery.model.operators import Operator
+from pybernstop.recovery.model.smoothing import blurred
+from pybernstop.recovery.solvers.iteration import Control, Solution
 
 TOL = 1e-3
 
@@ -119,7 +119,12 @@ def _steps(run: _Run) -> Images:
         "deconvolved": sharpened("deconvolved", [None] * len(edges)),
         "deconvolved-tv": sharpened("deconvolved-tv", edges),
     }
-    return run.each(reconciled, run.blended("image", images, signal=False), noisy, operators)
+    # A PSF that is off centre hardly sees one side of the image, which only TV can fill.
+    seen = operator.adjoint(np.ones(operator.shape)) > 0.1
+    blend = run.each(
+        np.where, [seen] * len(edges), run.blended("image", images, signal=False), edges
+    )
+    return run.each(reconciled, blend, noisy, operators)
 
 
 def _toned(run: _Run, images: Images) -> Images:

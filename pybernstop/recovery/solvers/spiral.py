@@ -8,9 +8,9 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._threads import check_abandoned
-from pybernstop.recovery.grid import dot
-from pybernstop.recovery.iteration import Solution
-from pybernstop.recovery.problem import Problem
+from pybernstop.recovery.model.arrays import dot
+from pybernstop.recovery.solvers.iteration import Solution
+from pybernstop.recovery.solvers.problem import Problem
 
 _MEMORY = 10  # a step may rise to the highest of this many recent objectives
 _SUFFICIENT_DECREASE = 0.1

@@ -10,9 +10,9 @@ from typing import ClassVar
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.iteration import Control, Solution
-from pybernstop.recovery.likelihoods import Likelihood
-from pybernstop.recovery.operators import Operator
+from pybernstop.recovery.model.likelihoods import Likelihood
+from pybernstop.recovery.model.operators import Operator
+from pybernstop.recovery.solvers.iteration import Control, Solution
 
 
 @dataclass(frozen=True)

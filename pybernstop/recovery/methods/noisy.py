@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.recovery import denoising
-from pybernstop.recovery.grid import Grid
-from pybernstop.recovery.iteration import ROUGH
-from pybernstop.recovery.likelihoods import TINY, Likelihood
-from pybernstop.recovery.penalised import quick_image
-from pybernstop.recovery.smoothing import best_width, box_mean, supported
+from pybernstop.recovery.methods.penalised import quick_image
+from pybernstop.recovery.model.likelihoods import Likelihood
+from pybernstop.recovery.model.smoothing import best_width, box_mean, mean_where_seen, supported
+from pybernstop.recovery.solvers import denoising
+from pybernstop.recovery.solvers.grid import Grid
+from pybernstop.recovery.solvers.iteration import ROUGH
 
 
 class NoisySignal:
@@ -62,9 +62,8 @@ class NoisySignal:
 
 def _usual_exposure(likelihood: Likelihood, guess: Floats, workers: int) -> Floats:
     """The exposure, smoothed wherever it varies no more than stopping on counts could make it."""
-    own, seen = likelihood.exposure, likelihood.exposure > 0
-    around = box_mean(own, 5) / np.maximum(box_mean(1.0 * seen, 5), TINY)
-    filled = np.where(seen, own, np.where(around > 1e-6 * own.mean(), around, own[seen].mean()))
+    own = likelihood.exposure
+    filled = np.where(own > 0, own, mean_where_seen(own, 5))
     filled = supported(filled, guess + 0.02 * likelihood.typical)
     # Stopping on k counts leaves a relative scatter of about 1/√k; planned trials have far less.
     logs, masses = np.log(filled), np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))

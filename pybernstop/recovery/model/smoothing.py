@@ -7,17 +7,35 @@ from __future__ import annotations
 
 import numpy as np
 
-from pybernstop._checks import Floats
-from pybernstop.recovery.descent import descend
-from pybernstop.recovery.grid import outer
-from pybernstop.recovery.likelihoods import Likelihood
-from pybernstop.recovery.operators import Identity, Operator
+from pybernstop._checks import Booleans, Floats
+from pybernstop.recovery.model.arrays import outer
+from pybernstop.recovery.model.descent import descend
+from pybernstop.recovery.model.likelihoods import Likelihood
+from pybernstop.recovery.model.operators import Identity, Operator
 
 
 def box_mean(values: Floats, width: int) -> Floats:
     from scipy.ndimage import uniform_filter
 
     return uniform_filter(values, width)
+
+
+def mean_where_seen(exposure: Floats, width: int) -> Floats:
+    """The mean exposure of those neighbours that have any, or of all such pixels if none has."""
+    seen = exposure > 0
+    share, overall = (
+        box_mean(1.0 * seen, width),
+        float(exposure[seen].mean()) if seen.any() else 1.0,
+    )
+    mean = np.divide(
+        box_mean(exposure, width), share, out=np.full(seen.shape, overall), where=share > 1e-6
+    )
+    return np.asarray(np.maximum(mean, 1e-9 * overall))  # running sums leave rounding errors behind
+
+
+def neighbours(ndim: int) -> Booleans:
+    """The footprint of the pixels that touch one."""
+    return np.asarray(np.arange(3**ndim).reshape((3,) * ndim) != 3**ndim // 2)
 
 
 def supported(exposure: Floats, signal: Floats) -> Floats:

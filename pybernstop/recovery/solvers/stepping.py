@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pybernstop._checks import Floats
-from pybernstop.recovery.likelihoods import Likelihood
-from pybernstop.recovery.problem import Problem
+from pybernstop.recovery.model.likelihoods import Likelihood
+from pybernstop.recovery.solvers.problem import Problem
 
 
 def signal_variance(likelihood: Likelihood, signal: Floats, typical: float, floor: float) -> Floats:

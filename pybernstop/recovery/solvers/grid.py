@@ -4,46 +4,21 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from pybernstop._checks import Floats
 from pybernstop._kernels import regions
 from pybernstop._kernels.tv import FIELD_BLOCK, Sweep
 from pybernstop._threads import THREAD_PIXELS, check_abandoned, thread_map
+from pybernstop.recovery.model.arrays import LANES, aligned, as_field
 
-_LANES = 16  # float32 values in the widest vector
 _CACHE_BYTES = 1 << 19  # what the iterations in flight may occupy: half of a usual L2 cache
 _CALL_WORK = 1 << 27  # pixel updates after which a kernel returns, so that Ctrl-C is heard
-
-
-def aligned(size: int, dtype: DTypeLike, values: ArrayLike | None = 0) -> Floats:
-    """A flat array of `values` that starts on a cache line, where vector loads are fastest."""
-    raw = np.empty(size + _LANES, dtype)
-    first = -raw.__array_interface__["data"][0] % 64 // raw.itemsize
-    array = raw[first : first + size]
-    if values is not None:
-        array[:] = np.ravel(values)
-    return array
-
-
-def dot(a: Floats, b: Floats) -> float:
-    """The sum of a·b. BLAS would start its own threads, and round differently for each number."""
-    return float(np.einsum("i,i", a.ravel(), b.ravel()))
-
-
-def outer(profiles: Iterable[Floats]) -> Floats:
-    """The array whose entries are products of one value from the profile of each axis."""
-    return np.asarray(reduce(np.multiply.outer, profiles))
-
-
-def as_field(values: ArrayLike, size: int, dtype: DTypeLike) -> Floats:
-    """A scalar or one value a pixel, as the kernels read it (see ``src/fields.pxd``)."""
-    return aligned(size if np.ndim(values) else min(size, _LANES + FIELD_BLOCK), dtype, values)
 
 
 class Grid:
@@ -58,7 +33,7 @@ class Grid:
             len(shape) - 1
         ]
         self.strides = [math.prod(shape[axis + 1 :]) for axis in axes]
-        self.slab = max(-(-self.strides[0] // _LANES) * _LANES, FIELD_BLOCK)
+        self.slab = max(-(-self.strides[0] // LANES) * LANES, FIELD_BLOCK)
         self.slabs = -(-self.size // self.slab)
         # Single precision in every solve, so that the problem does not depend on the solver's.
         self.bounds = [

@@ -24,8 +24,8 @@ from pybernstop._checks import (
     mask_of,
     require,
 )
-from pybernstop.recovery.likelihoods import Binomial, Likelihood, NegativeBinomial
-from pybernstop.recovery.operators import Matrix, Operator
+from pybernstop.recovery.model.likelihoods import Binomial, Likelihood, NegativeBinomial
+from pybernstop.recovery.model.operators import Matrix, Operator
 
 
 class Pixels(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 from pybernstop._checks import Floats, Integers
 from pybernstop._kernels.convolve import convolve_rows
 from pybernstop._threads import thread_spans
-from pybernstop.recovery.grid import aligned, outer
-from pybernstop.recovery.operators import Operator
+from pybernstop.recovery.model.arrays import aligned, outer
+from pybernstop.recovery.model.operators import Operator
 
 BOUNDARIES = ("reflect", "zero")
 _FFT_TAPS = 300  # a pair of transforms costs about as much as this many taps

@@ -11,12 +11,12 @@ from numpy.typing import DTypeLike
 from pybernstop._checks import Floats
 from pybernstop._kernels.data_dual import DataDual
 from pybernstop._threads import thread_spans
-from pybernstop.recovery.grid import aligned, dot
-from pybernstop.recovery.iteration import Solution
-from pybernstop.recovery.penalties import Dual, Iterate
-from pybernstop.recovery.problem import Problem
-from pybernstop.recovery.smoothing import box_mean
-from pybernstop.recovery.stepping import Stages, first_precision, movement, signal_variance
+from pybernstop.recovery.model.arrays import aligned, dot
+from pybernstop.recovery.model.smoothing import box_mean
+from pybernstop.recovery.solvers.iteration import Solution
+from pybernstop.recovery.solvers.penalties import Dual, Iterate
+from pybernstop.recovery.solvers.problem import Problem
+from pybernstop.recovery.solvers.stepping import Stages, first_precision, movement, signal_variance
 
 
 class PrimalDual:

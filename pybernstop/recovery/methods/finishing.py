@@ -8,10 +8,10 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._threads import check_abandoned
-from pybernstop.recovery.likelihoods import Likelihood
-from pybernstop.recovery.noisy import NoisySignal
-from pybernstop.recovery.operators import Identity, Operator
-from pybernstop.recovery.smoothing import blurred
+from pybernstop.recovery.methods.noisy import NoisySignal
+from pybernstop.recovery.model.likelihoods import Likelihood
+from pybernstop.recovery.model.operators import Identity, Operator
+from pybernstop.recovery.model.smoothing import blurred, neighbours
 
 BANDS = range(2, 8)
 _MOST_STEPS = 80
@@ -52,10 +52,11 @@ def reconciled(image: Floats, noisy: NoisySignal, operator: Operator) -> Floats:
     data = noisy.likelihood
     image = np.clip(image, 0, data.upper)
     if isinstance(operator, Identity):
-        around = np.ones((3,) * image.ndim, bool)
-        around.flat[around.size // 2] = False
-        level = np.minimum(image, maximum_filter(image, footprint=around, mode="mirror"))
-        excess = data.deviance(level + 0.01 * data.typical) - 2 * math.log(image.size)
+        around = maximum_filter(image, footprint=neighbours(image.ndim), mode="mirror")
+        inside = 0.01 * data.typical, data.upper * (1 - 0.01 * (1 - data.pooled() / data.upper))
+        excess = data.deviance(np.clip(np.minimum(image, around), *inside)) - 2 * math.log(
+            image.size
+        )
         image = np.where(excess > _LONE, data.pointwise(), image)
     signal, relative = np.clip(operator.forward(image), 0, data.upper), data.gain / noisy.gain
     area = math.prod(min(2 * math.sqrt(math.pi) * _REGION, length) for length in image.shape)

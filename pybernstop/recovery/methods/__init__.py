@@ -1,0 +1,1 @@
+"""The methods of `reconstruct`, and how their settings are chosen."""

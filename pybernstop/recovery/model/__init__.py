@@ -1,0 +1,1 @@
+"""How counts arise from an image: likelihoods and operators."""

@@ -1,0 +1,1 @@
+"""Minimising a likelihood plus a penalty."""

@@ -1,0 +1,47 @@
+"""The walk-throughs run as they are written, and the manual's links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+from click.testing import CliRunner
+
+from pybernstop.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    ("page", "written"),
+    [
+        ("file-to-figure", {"image.tif", "image.png", "figure.png"}),
+        ("pilot-to-rule", {"plan.png", "rule.h", "rule.csv"}),
+        ("scan-loop", {"run.npz"}),
+    ],
+)
+def test_a_walk_through_runs(page, written, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    text, names = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8"), {}
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        else:
+            for line in code.splitlines():
+                outcome = CliRunner().invoke(main, shlex.split(line)[1:])
+                assert outcome.exit_code == 0, outcome.output
+    plt.close("all")
+    assert written <= {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (name or page.name)
+        assert target.is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
