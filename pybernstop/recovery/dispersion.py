@@ -93,7 +93,8 @@ def _from_frames(counts: Floats, exposure: Floats) -> float:
     shares = exposure / np.maximum(exposure.sum(axis=0), TINY)
     totals = counts.sum(axis=0)
     if np.count_nonzero(totals) >= 50:  # enough pixels to tell bleaching or flicker from noise
-        shares *= (counts.sum(axis=1) / np.maximum(shares @ totals, TINY))[:, None]
+        say = np.minimum(np.quantile(totals[totals > 0], 0.9) / np.maximum(totals, 1), 1)
+        shares *= (counts @ say / np.maximum(shares @ (say * totals), TINY))[:, None]
         shares /= np.maximum(shares.sum(axis=0), TINY)
     freedom = np.count_nonzero(shares, axis=0) - 1
     used = (totals > 1) & (freedom > 0)

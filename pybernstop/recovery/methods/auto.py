@@ -119,10 +119,15 @@ def _steps(run: _Run) -> Images:
         "deconvolved": sharpened("deconvolved", [None] * len(edges)),
         "deconvolved-tv": sharpened("deconvolved-tv", edges),
     }
+    # Held-out counts hardly show the finest detail. TV's is to be trusted there as far as the
+    # scene has proved to be made of level regions.
+    level = run.recipe.blends["signal"]["reweighted-tv"]
+    usual = level**2, (1 - level) ** 2, 2 * level * (1 - level)
+    beliefs = {name: Belief(share, 0.25) for name, share in zip(images, usual, strict=True)}
     # A PSF that is off centre hardly sees one side of the image, which only TV can fill.
     seen = operator.adjoint(np.ones(operator.shape)) > 0.1
     blend = run.each(
-        np.where, [seen] * len(edges), run.blended("image", images, signal=False), edges
+        np.where, [seen] * len(edges), run.blended("image", images, beliefs, False), edges
     )
     return run.each(reconciled, blend, noisy, operators)
 
@@ -141,6 +146,8 @@ class _Run(ABC):
 
     A step makes either a `signal`, to be compared with the counts, or an image for the operator.
     """
+
+    recipe: Recipe
 
     def __init__(self, data: Sequence[Likelihood], operator: Operator, level: float, workers: int):
         self.data, self.operator, self.level, self.workers = data, operator, level, workers

@@ -19,6 +19,7 @@ from pybernstop.recovery.solvers.solve import solve
 
 ROUNDS = 3
 _JUMP = 1.2  # a jump of this many standard deviations halves an edge's weight
+_MAGNIFIED = 2.0
 _FLOOR = 0.1  # of the mean level: the noise is taken to be at least that of this much signal
 
 
@@ -108,7 +109,8 @@ def _indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Ro
     least = 0.01 * np.median(information[information > 1e-9 * information.max()])
     noises = _on_edges(np.maximum(information, least) ** -0.5)
     spread = operator.noise_gain * np.sqrt(information.size / data.counts.size)
-    return _Round(data, [spread / noise for noise in noises], noises)
+    # Undoing the operator magnifies the noise, so a jump must be that much larger to be believed.
+    return _Round(data, [spread / n for n in noises], [_MAGNIFIED / spread * n for n in noises])
 
 
 def _raised(level: Floats, data: Likelihood) -> Floats:

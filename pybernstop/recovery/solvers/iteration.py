@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from pybernstop._checks import Floats, as_number, as_whole
 from pybernstop._threads import check_abandoned
 
-MAX_ITER = 20_000
+MAX_ITER = 100_000
 
 
 class ConvergenceWarning(RuntimeWarning):
