@@ -110,7 +110,7 @@ def _commands(shape, folder):
         "simulate": partial(
             command, "simulate", folder / "rule.json", folder / "scene.npy", "-o", out
         ),
-        **{m: partial(fit, "--method", m, "-o", out) for m in ("log-tv", "auto")},
+        **{m: partial(fit, "--method", m, "-o", out) for m in ("log-tv", "patch")},
     }
 
 

@@ -73,8 +73,10 @@ def _weight_losses(name, dwell):
     scan, error = bs.simulate(rule, truth, rng=0), error_against(truth)
 
     def loss(method):
+        tol = 1e-3 if method == "wavelet" else 1e-4
+
         def fit(weight):
-            return bs.reconstruct(*scan, method=method, weight=weight, tol=1e-3, workers=1)
+            return bs.reconstruct(*scan, method=method, weight=weight, tol=tol, workers=1)
 
         chosen = fit("auto")
         _, least = best_weight(lambda weight: error(fit(weight).image), chosen.weight, 2.5)

@@ -80,7 +80,9 @@ class Job:
             return Choices(dispersion, self.weight)
         workers = self.control.workers
         if self.method is None:
-            recipe = auto.choose(make_folds(data, operator, importance, rng), workers)
+            recipe = auto.choose(
+                make_folds(data, operator, importance, rng, for_blends=True), workers
+            )
             return Choices(dispersion, recipe=recipe.scaled(unit))
         weight = self.method.known_weight(data, workers)
         if weight is None:

@@ -42,7 +42,7 @@ _BELIEFS = {
     "patch-threshold": Belief(0.0, 0.15, -0.3),
     "patch-fine": Belief(0.42, 0.3, -0.15),
     "patch-coarse": Belief(0.43, 0.3, -0.15),
-    "counts": Belief(-0.03, 0.02, -0.15),
+    "counts": Belief(-0.03, 0.012, -0.15),
 }
 
 Outcome = TypeVar("Outcome")

@@ -20,8 +20,8 @@ from pybernstop.recovery.model.operators import Operator
 from pybernstop.recovery.model.smoothing import blurred, box_mean
 from pybernstop.recovery.solvers.iteration import Control, Solution
 
-THRESHOLD = Pass(side=7, members=16, step=3, reach=16, noise=2.8**2)
-FINE = Pass(side=6, members=64, step=5, reach=12, noise=0.85)
+THRESHOLD = Pass(side=7, members=16, step=3, reach=16, noise=2.85**2)
+FINE = Pass(side=6, members=64, step=5, reach=12, noise=0.92)
 COARSE = Pass(side=16, members=64, step=9, reach=12, noise=0.9)
 
 

@@ -12,13 +12,14 @@ import numpy as np
 from pybernstop._checks import Booleans, Floats
 from pybernstop._threads import thread_map
 from pybernstop.recovery.methods.method import Method, unpadded
+from pybernstop.recovery.methods.noisy import NoisySignal
 from pybernstop.recovery.methods.penalised import quick_image
 from pybernstop.recovery.model.arrays import dot
 from pybernstop.recovery.model.convolution import Convolution
 from pybernstop.recovery.model.descent import descend
 from pybernstop.recovery.model.likelihoods import TINY, Binomial, Likelihood
-from pybernstop.recovery.model.operators import Operator
-from pybernstop.recovery.model.smoothing import filtered, mean_where_seen, neighbours
+from pybernstop.recovery.model.operators import Identity, Operator
+from pybernstop.recovery.model.smoothing import back_project, filtered, mean_where_seen, neighbours
 from pybernstop.recovery.solvers.iteration import ROUGH, Control, Solution
 
 PARTS = 5
@@ -37,28 +38,32 @@ class Belief(NamedTuple):
 class Fold:
     """Most of the data for `training`, and the rest as an independent, noisy view of the signal.
 
-    The score is Σ w·m·(signal − k/m)² over the held-out k and m. Up to a constant, its mean is the
-    squared error, if each pixel's `weight` w is the inverse of the m that it can expect.
+    The held-out k and m make a target g + (k − m·g)/m̄ about a smooth guess g, where m̄ is what such
+    a pixel can expect to hold out. Its mean is the signal even if the counts decided the trials.
+    A pixel's error counts `weight` times.
     """
 
-    def __init__(self, training: Likelihood, held: Likelihood, operator: Operator, weight: Floats):
-        self.training, self.operator = training, operator
-        self._root = np.sqrt(weight * held.gain)
-        self._target = self._root * (held.counts - held.baseline) / np.maximum(held.gain, TINY)
-        self._expected = np.sqrt(weight * (held.gain + training.gain) / PARTS)
-        self._held, self._weight = held, weight
+    def __init__(
+        self,
+        training: Likelihood,
+        held: Likelihood,
+        operator: Operator,
+        expected: Floats,
+        weight: Floats,
+    ):
+        self.training, self.operator, self._root = training, operator, np.sqrt(weight)
+        guess = back_project(training, Identity(expected.shape))
+        surprise = (held.counts - held.mean(guess)) / np.maximum(expected, TINY)
+        self._target = self._root * (guess + surprise)
 
     def signal_residual(self, signal: Floats) -> Floats:
         return np.asarray(self._root * signal - self._target)
 
     def residual(self, image: Floats) -> Floats:
         """That of the image's signal, evened out so that errors count as they do in the image."""
-        signal = self.operator.forward(unpadded(image, self.operator))
+        residual = self.signal_residual(self.operator.forward(unpadded(image, self.operator)))
         if isinstance(self.operator, Convolution):  # a blur hides the errors in fine detail
-            surprise = self._held.mean(signal) - self._held.counts
-            scaled = surprise * self._weight / np.maximum(self._expected, TINY)
-            return filtered(scaled, (self.operator.power + _HIDDEN) ** -0.5)
-        residual = self.signal_residual(signal)
+            return filtered(residual, (self.operator.power + _HIDDEN) ** -0.5)
         if not self.operator.averages:  # sums of many pixels magnify an error in the overall level
             level = self._root * self.operator.reach
             residual -= 0.9 * dot(residual, level) / max(dot(level, level), TINY) * level
@@ -66,21 +71,30 @@ class Fold:
 
 
 def make_folds(
-    data: Likelihood, operator: Operator, importance: float | Floats, rng: np.random.Generator
+    data: Likelihood,
+    operator: Operator,
+    importance: float | Floats,
+    rng: np.random.Generator,
+    *,
+    for_blends: bool = False,
 ) -> list[Fold]:
     """As many folds as the size of the data calls for. `importance` weighs each pixel's error."""
-    if isinstance(data, Binomial) and data.until_detections:
-        weight = quick_image(
-            data
-        )  # trials go as 1/p, which neighbours' trials do not show at edges
-    else:
-        weight = 1 / mean_where_seen(data.gain, 7)
+    weight = importance * (data.gain > 0)
     if isinstance(operator, Convolution):
-        weight *= _clear_of_hot_pixels(data, operator.psf)
-    weight = importance * np.maximum(weight, 0)
+        weight = weight * _clear_of_hot_pixels(data, operator.psf)
     scarce = data.counts.mean() < 1 or data.counts.size < 1000
     count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS if scarce else 3)
-    return [Fold(*parts, operator, weight) for parts in islice(data.splits(PARTS, rng), count)]
+    splits = islice(data.splits(PARTS, rng), count)
+    if isinstance(data, Binomial) and data.until_detections:
+        weight = weight * quick_image(data)  # trials go as 1/p, even from one pixel to the next
+    elif for_blends and data.gain.min() < data.gain.max():
+        weight = weight / mean_where_seen(data.gain, 7)
+    else:
+        expected = NoisySignal(data, 1).gain / PARTS
+        return [Fold(*parts, operator, expected, weight) for parts in splits]
+    # An error in m̄ lets the guess into the target, and a blend would learn to copy it. With each
+    # pixel's own m, and a weight of m/m̄, the same error only shifts the emphasis.
+    return [Fold(rest, held, operator, held.gain, weight * held.gain) for rest, held in splits]
 
 
 def _clear_of_hot_pixels(data: Likelihood, psf: Floats) -> Booleans:
