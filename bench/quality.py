@@ -191,7 +191,9 @@ def picture():
     """A comparison for the eye, saved as comparison.png."""
     flat = np.full((128, 128), 0.02)
     flat[40, 90] = 0.3
-    truths = {"phantom": scene("phantom", 128), "astronaut": scene("astronaut"), "source": flat}
+    field = ndimage.gaussian_filter(np.random.default_rng(1).standard_normal((128, 128)), 5)
+    fibres = 0.01 + 0.07 * np.exp(-((3 * field / field.std()) ** 2))
+    truths = {"phantom": scene("phantom", 128), "fibres": fibres, "source": flat}
     figure = Figure(figsize=(10, 6.4), layout="constrained")
     for row, truth in zip(figure.subplots(3, 5), truths.values(), strict=True):
         counts, error = np.random.default_rng(0).binomial(100, truth), error_against(truth)

@@ -15,6 +15,7 @@ from pybernstop.recovery.dispersion import identified_dispersion
 from pybernstop.recovery.excerpt import Sampler
 from pybernstop.recovery.methods import auto
 from pybernstop.recovery.methods.method import Method, unpadded
+from pybernstop.recovery.methods.recipe import Recipe
 from pybernstop.recovery.methods.validation import choose_weight, make_folds
 from pybernstop.recovery.model.convolution import Convolution
 from pybernstop.recovery.model.likelihoods import NegativeBinomial
@@ -31,7 +32,7 @@ class Choices(NamedTuple):
 
     dispersion: float
     weight: float | None = None
-    recipe: auto.Recipe | None = None
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,7 +51,10 @@ def test_the_gradient_agrees_with_finite_differences(term):
 )
 def test_held_out_counts_are_independent_of_the_rest_and_follow_the_model(term):
     rng, signal = np.random.default_rng(1), np.full(200_000, 0.4)
-    drawn = term.draw(signal, rng)
+    if isinstance(term, Binomial):
+        drawn = replace(term, counts=1.0 * rng.binomial(30, term.mean(signal) / 30))
+    else:
+        drawn = term.draw(signal, rng)
     splits = list(drawn.splits(5, rng))
     np.testing.assert_array_equal(sum(held.counts for _, held in splits), drawn.counts)
     for parts in splits:

@@ -255,10 +255,6 @@ class Binomial(Likelihood):
         ended = np.count_nonzero(self.counts[short] == self.counts.max())
         return bool(self.counts.any() and ended > 0.9 * np.count_nonzero(short))
 
-    def draw(self, signal: Floats, rng: np.random.Generator) -> Self:
-        probability = self.background + (1 - self.background) * signal
-        return replace(self, counts=1.0 * rng.binomial(self.exposure.astype(np.int64), probability))
-
 
 @dataclass(frozen=True, eq=False)
 class NegativeBinomial(Likelihood):
