@@ -82,6 +82,16 @@ def test_a_flat_scene_comes_back_flat(level):
     assert image.std() < 0.04 * np.sqrt(level)
 
 
+@pytest.mark.parametrize("psf", [None, PSF], ids=["sharp", "blurred"])
+@pytest.mark.parametrize("trials", [1, None], ids=["one binary frame", "Poisson"])
+def test_a_few_hundred_photons_are_not_made_into_detail(trials, psf):
+    truth = 0.05 + 0.02 * np.sin(ROWS / 15)
+    rng, shape = np.random.default_rng(0), (4, 80, 80)
+    draws = rng.binomial(trials, truth, shape) if trials else rng.poisson(truth, shape)
+    ours = sum(error(bs.reconstruct(k, trials, psf=psf).image, truth) for k in draws)
+    assert ours < 1.5 * sum(error(ndimage.gaussian_filter(1.0 * k, 10), truth) for k in draws)
+
+
 @pytest.mark.parametrize("scene", [np.full((80, 80), 2.0), 50 * STRIPES])
 def test_a_point_source_survives(scene):
     truth = scene.copy()

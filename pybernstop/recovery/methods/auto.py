@@ -23,7 +23,7 @@ from pybernstop.recovery.methods.validation import Belief, Fold
 from pybernstop.recovery.model.convolution import Convolution
 from pybernstop.recovery.model.likelihoods import Likelihood
 from pybernstop.recovery.model.operators import Operator
-from pybernstop.recovery.model.smoothing import blurred
+from pybernstop.recovery.model.smoothing import blurred, window_width
 from pybernstop.recovery.solvers.iteration import Control, Solution
 
 TOL = 1e-3
@@ -37,6 +37,17 @@ _BELIEFS = {
     "patch-coarse": Belief(0.43, 0.3, -0.15),
     "counts": Belief(-0.03, 0.012, -0.15),
 }
+# Counts that only a wide blur makes sense of are also too few to settle the shares.
+_SCARCE_BELIEFS = {
+    "reweighted-tv": Belief(0.1, 0.15),
+    "blur": Belief(0.7, 0.15),
+    "patch-threshold": Belief(0.0, 0.03, -0.1),
+    "patch-fine": Belief(0.0, 0.05, -0.1),
+    "patch-coarse": Belief(0.2, 0.15),
+    "counts": Belief(0.0, 0.001, -0.15),
+}
+_NARROW = 2.5  # counts whose best blur is wider than this many pixels begin to be scarce
+_MOST_STEPS = 80
 
 
 def choose(folds: Sequence[Fold], workers: int) -> Recipe:
@@ -71,23 +82,38 @@ def _steps(run: Run) -> Images:
     }
     regressed = run.each(PatchFilter.regressed, passes, run.blended("pilot", signals))
     signals["patch-fine"], signals["patch-coarse"] = map(list, zip(*regressed, strict=True))
+    detail = min(_NARROW / run.recipe.settings["blur"], 1) ** 2
     if isinstance(operator, Convolution):
         # No negative shares here: deconvolution would amplify them.
-        images = _deblurred(run, run.blended("signal", signals), edges)
+        beliefs = _beliefs(dict.fromkeys(signals, Belief(1 / len(signals))), detail)
+        beliefs = {part: belief._replace(least=0) for part, belief in beliefs.items()}
+        images = _deblurred(run, run.blended("signal", signals, beliefs), edges)
     else:
         signals["counts"] = [signal.values for signal in noisy]
-        images = _toned(run, run.blended("image", signals, _BELIEFS))
+        images = _toned(run, run.blended("image", signals, _beliefs(_BELIEFS, detail)))
     return run.each(reconciled, images, noisy, operators)
+
+
+def _beliefs(usual: dict[str, Belief], detail: float) -> dict[str, Belief]:
+    """The `usual` beliefs where `detail` is 1, and those for scarce counts where it is 0."""
+    return {
+        part: Belief(*np.average([belief, _SCARCE_BELIEFS[part]], 0, [detail, 1 - detail]))
+        for part, belief in usual.items()
+    }
 
 
 def _deblurred(run: Run, clean: Images, edges: Images) -> Images:
     """Deconvolutions of the `clean` signals, blended with reweighted TV's images."""
     operator = run.operator
+    # Where noise hides far more than the PSF does, further steps only sharpen the noise.
+    psf_width = window_width(operator.noise_gain**-2, operator.shape)
+    most = max(_MOST_STEPS * min(2 * psf_width / run.recipe.settings["blur"], 1) ** 2, 2)
 
     def sharpened(name: str, starts: Sequence[Floats | None]) -> Images:
-        return run.tuned(
-            name, lambda i, n: deconvolved(clean[i], operator, n, starts[i]), 6.0, signal=False
-        )
+        def make(index: int, steps: float) -> Floats:
+            return deconvolved(clean[index], operator, min(steps, most), starts[index])
+
+        return run.tuned(name, make, min(6.0, most / 2), signal=False)
 
     images = {
         "reweighted-tv": edges,

@@ -11,12 +11,11 @@ from pybernstop._threads import check_abandoned
 from pybernstop.recovery.methods.noisy import NoisySignal
 from pybernstop.recovery.model.likelihoods import Likelihood
 from pybernstop.recovery.model.operators import Identity, Operator
-from pybernstop.recovery.model.smoothing import blurred, neighbours
+from pybernstop.recovery.model.smoothing import blurred, neighbours, window_width
 
 BANDS = range(2, 8)
-_MOST_STEPS = 80
 _LONE = 10  # with this much more deviance than 2·log(pixels), chance marks 1 image in 1,000
-_REGION = 10  # the width of a Gaussian window that holds about 1,000 pixels of an image
+_REGION = 1250  # pixels in the window within which light is kept
 
 
 def deconvolved(signal: Floats, blur: Operator, steps: float, start: Floats | None) -> Floats:
@@ -26,7 +25,6 @@ def deconvolved(signal: Floats, blur: Operator, steps: float, start: Floats | No
     seen = np.maximum(blur.adjoint(np.ones_like(signal)), 1e-6)
     image = np.ones_like(signal) if start is None else (start / unit + 1e-3).astype(np.float32)
     previous = ahead = image
-    steps = min(steps, _MOST_STEPS)
     for done in range(math.ceil(steps)):
         check_abandoned()
         ratio = signal / np.maximum(blur.forward(ahead), 1e-6)
@@ -53,16 +51,20 @@ def reconciled(image: Floats, noisy: NoisySignal, operator: Operator) -> Floats:
     image = np.clip(image, 0, data.upper)
     if isinstance(operator, Identity):
         around = maximum_filter(image, footprint=neighbours(image.ndim), mode="mirror")
-        inside = 0.01 * data.typical, data.upper * (1 - 0.01 * (1 - data.pooled() / data.upper))
+        # A level far below one count a pixel is too roughly known to make two counts a surprise.
+        least = max(0.01 * data.typical, min(data.typical, 0.02 / data.gain.mean()))
+        inside = least, data.upper * (1 - 0.01 * (1 - data.pooled() / data.upper))
         excess = data.deviance(np.clip(np.minimum(image, around), *inside)) - 2 * math.log(
             image.size
         )
         image = np.where(excess > _LONE, data.pointwise(), image)
     signal, relative = np.clip(operator.forward(image), 0, data.upper), data.gain / noisy.gain
-    area = math.prod(min(2 * math.sqrt(math.pi) * _REGION, length) for length in image.shape)
-    missing = blurred(noisy.about(signal) - signal, _REGION)
-    error = np.sqrt(np.maximum(blurred(noisy.variance(signal) * relative, _REGION), 0) / area)
-    light = np.maximum(blurred(signal * relative, _REGION), 1e-6 * data.typical)
+    width = window_width(_REGION, image.shape)
+    area = math.prod(min(2 * math.sqrt(math.pi) * width, length) for length in image.shape)
+    missing = blurred(noisy.about(signal) - signal, width)
+    light = np.maximum(blurred(signal * relative, width), 1e-6 * data.typical)
+    variance = np.maximum(blurred(noisy.variance(signal) * relative, width), 0) / area
+    error = 1.5 * np.sqrt(variance * np.clip(1 + missing / light, 1, 4))  # more light, more noise
     image = image * np.clip(1 + (missing - np.clip(missing, -error, error)) / light, 0, 2)
     return with_right_flux(image, data, operator, 1 / noisy.gain)
 

@@ -87,13 +87,13 @@ def make_folds(
     splits = islice(data.splits(PARTS, rng), count)
     if isinstance(data, Binomial) and data.until_detections:
         weight = weight * quick_image(data)  # trials go as 1/p, even from one pixel to the next
-    elif for_blends and data.gain.min() < data.gain.max():
+    elif for_blends and (isinstance(data, Binomial) or data.gain.min() < data.gain.max()):
         weight = weight / mean_where_seen(data.gain, 7)
     else:
         expected = NoisySignal(data, 1).gain / PARTS
         return [Fold(*parts, operator, expected, weight) for parts in splits]
-    # An error in m̄ lets the guess into the target, and a blend would learn to copy it. With each
-    # pixel's own m, and a weight of m/m̄, the same error only shifts the emphasis.
+    # Any m̄ other than a pixel's own m lets the guess into the target, and a blend would learn to
+    # copy it. With its own m, and a weight of m/m̄, an error in m̄ only shifts the emphasis.
     return [Fold(rest, held, operator, held.gain, weight * held.gain) for rest, held in splits]
 
 
@@ -176,7 +176,7 @@ def best_shares(residuals: Sequence[Sequence[Floats]], beliefs: Sequence[Belief]
     # Over the change d from the usual shares, minimise dᵀGd + 2·slopeᵀd + Σ noise·(d/spread)².
     noise /= np.maximum(np.diag(gram), 1e-12 * scale)
     curvature = (gram + np.diag(noise / spread**2)) / scale
-    root = np.linalg.cholesky(curvature + 1e-9 * np.eye(count) + 1e3 * curvature.max())  # Σd = 0
+    root = np.linalg.cholesky(curvature + curvature.max() * (1e-9 * np.eye(count) + 1e3))  # Σd = 0
     target = root.T @ (usual - least) - np.linalg.solve(root, slope / scale)
     shares = least + nnls(root.T, target, maxiter=100 * count)[0]
     return np.asarray(shares / shares.sum())

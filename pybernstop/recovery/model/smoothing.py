@@ -64,6 +64,12 @@ def blurred(values: Floats, width: float) -> Floats:
     return filtered(values, _gaussian(values.shape, width))
 
 
+def window_width(pixels: float, shape: tuple[int, ...]) -> float:
+    """The width of the Gaussian blur that averages as much as a box of so many `pixels`."""
+    dimensions = max(sum(length > 1 for length in shape), 1)
+    return float(pixels ** (1 / dimensions) / (2 * np.sqrt(np.pi)))
+
+
 def best_width(values: Floats, variance: float) -> float:
     """The blur of least error for noise of this `variance`, by Stein's unbiased estimate."""
     from scipy.fft import dctn
