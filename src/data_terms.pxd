@@ -30,15 +30,14 @@ cdef inline floating clip(floating value, floating lower, floating upper) noexce
     return min(max(value, lower), upper)
 
 
-cdef inline floating positive_root(floating linear, floating constant) noexcept nogil:
-    """The w >= 0 with w^2 = linear w + constant, free of cancellation."""
+cdef inline floating positive_root(floating a, floating b, floating c) noexcept nogil:
+    """The w >= 0 with a w^2 = b w + c, free of cancellation."""
     cdef floating half = 0.5, four = 4, tiny = 1e-37, larger
     if floating is float:
-        larger = half * (abs(linear) + sqrtf(linear * linear + four * constant))
+        larger = half * (abs(b) + sqrtf(b * b + four * a * c))
     else:
-        larger = half * (abs(linear) + sqrt(linear * linear + four * constant))
-    cdef floating smaller = constant / max(larger, tiny)
-    return larger if linear > 0 else smaller
+        larger = half * (abs(b) + sqrt(b * b + four * a * c))
+    return (larger if b > 0 else c) / (a if b > 0 else max(larger, tiny))
 
 
 cdef inline floating binomial_step(
@@ -48,13 +47,12 @@ cdef inline floating binomial_step(
     # Work with the distance from the nearer pole, whose logarithm is the one kept exact.
     cdef floating one = 1, above = previous + offset, below = one - previous
     cdef floating low_target = target + offset, high_target = one - target
-    cdef floating inverse_far = one / max(above, below)
-    cdef floating push = step * (misses if above < below else hits) * inverse_far
-    cdef floating damping = one / (one + push * inverse_far)
+    cdef floating far = max(above, below), square = far * far
+    cdef floating push = step * (misses if above < below else hits)
     cdef floating distance = positive_root(
-        ((low_target if above < below else high_target)
-         - push * (one - min(above, below) * inverse_far)) * damping,
-        step * (hits if above < below else misses) * damping)
+        square + push,
+        (low_target if above < below else high_target) * square - push * abs(above - below),
+        step * (hits if above < below else misses) * square)
     return distance - offset if above < below else one - distance
 
 
@@ -78,7 +76,7 @@ cdef inline vectorised proximal_block(
     elif term.kind == POISSON:
         for i in range(n):
             step = scale * steps[i]
-            z[i] = clip(positive_root(z[i] + offset[i] - step * exposure[i], step * counts[i])
+            z[i] = clip(positive_root(one, z[i] + offset[i] - step * exposure[i], step * counts[i])
                         - offset[i], lower, upper)
     else:
         for i in range(n):

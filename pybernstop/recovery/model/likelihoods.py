@@ -221,15 +221,21 @@ class Binomial(Likelihood):
         return self.misses / np.maximum(1 - signal, 1e-30) - self.counts / hit
 
     def tilted_minimiser(self, tilt: Floats) -> Floats:
-        # The detection probability d solves s·d² − (s + m)·d + k = 0.
+        # The detection probability d solves s·d² − (s + m)·d + k = 0. Every check of the gap comes
+        # here, so arrays are reused.
         slope = tilt / (1 - self.background)
-        middle = slope + self.exposure
-        root = np.abs(middle) + np.sqrt(np.maximum(middle**2 - 4 * slope * self.counts, 0))
+        middle, root = slope + self.exposure, slope * self.counts
+        root *= -4
+        root += middle**2
+        np.sqrt(np.maximum(root, 0, out=root), out=root)
+        root += np.abs(middle)
         rising = middle > 0
-        detection = np.where(rising, 2 * self.counts, root) / np.where(
-            rising, root, np.maximum(-2 * slope, TINY)
-        )
-        return (detection - self.background) / (1 - self.background)
+        detection = np.divide(2 * self.counts, root, out=root, where=rising)
+        if not rising.all():
+            detection[~rising] /= np.maximum(-2 * slope[~rising], TINY)
+        detection -= self.background
+        detection /= 1 - self.background
+        return detection
 
     def kernel_term(self, dtype: DTypeLike) -> KernelTerm:
         return self._term(BINOMIAL, self.misses, self.background / (1 - self.background), dtype)

@@ -32,7 +32,10 @@ def first_precision(problem: Problem) -> DTypeLike:
 
 def movement(image: Floats, earlier: Floats, iterations: int, dtype: np.dtype[Any]) -> Floats:
     """How far each pixel has come, or could have without rounding."""
-    return np.asarray(np.abs(image - earlier) + iterations * float(np.finfo(dtype).eps) / 8 * image)
+    moved = image - earlier
+    np.abs(moved, out=moved)
+    moved += iterations * float(np.finfo(dtype).eps) / 8 * image
+    return moved
 
 
 class Stages:
