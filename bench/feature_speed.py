@@ -23,9 +23,9 @@ def _scene(shape):
     """Copies of one picture, so that every size has the same kind of detail."""
     tile = 0.001 + 0.1 * picture("astronaut", 64 if shape[-1] == 64 else 320)
     plane = np.tile(tile, [-(-n // len(tile)) for n in shape[-2:]])[: shape[-2], : shape[-1]]
-    return (
-        plane if len(shape) == 2 else np.stack([np.roll(plane, z // 3, 0) for z in range(shape[0])])
-    )
+    if len(shape) == 2:
+        return plane.copy()  # contiguous at every size
+    return np.stack([np.roll(plane, z // 3, 0) for z in range(shape[0])])
 
 
 def _scan(truth, workers):
