@@ -44,11 +44,14 @@ def write_npz(
     stream: IO[bytes], arrays: Mapping[str, NDArray[Any]], calibration: Calibration
 ) -> None:
     """An archive that ``numpy.load`` reads, with the calibration as text beside the arrays."""
-    from zipfile import ZipFile
+    from zipfile import ZIP_DEFLATED, ZipFile
 
-    np.savez_compressed(stream, **arrays)  # type: ignore[arg-type]
-    if calibration != Calibration():
-        with ZipFile(stream, "a") as archive:
+    # NumPy's own level of compression takes many times as long as a simulation.
+    with ZipFile(stream, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+        if calibration != Calibration():
             archive.writestr(_CALIBRATION, json.dumps(asdict(calibration)))
 
 
