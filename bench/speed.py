@@ -8,6 +8,7 @@ import solver_peers
 import stopping_peers
 from denoising_peers import anscombe_bm3d
 from feature_speed import features, start_up, ten_times, threads
+from kernel_speed import kernels
 from report import run, target
 from scenes import cells, experiment, gaussian, measured, picture, plant, scene, simulated
 from scipy import ndimage, special
@@ -169,5 +170,6 @@ if __name__ == "__main__":
         threads,
         ten_times,
         start_up,
+        kernels,
         features,
     )
