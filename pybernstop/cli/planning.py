@@ -38,7 +38,7 @@ def plan(pilot: Source, trials: float | Source | None, **options: Any) -> Outcom
     """
     counts, pulses = counts_and_trials(pilot, trials, required=True)
     forecast = bs.plan(counts.values, pulses, progress=True, **options)
-    labels = {**plots.STRATEGIES, "until_detections": f"until {forecast.detections} detections"}
+    labels = {**plots.STRATEGIES, "until_detections": f"until detection {forecast.detections}"}
     lines = [f"Predicted gain over fixed dwell, at a budget of {forecast.budget:.6g}:"]
     for name, gain in forecast.gains.items():
         worth = "cannot meet this budget" if math.isnan(gain) else f"{gain:+6.2f} dB"
