@@ -87,7 +87,7 @@ def make_folds(
     splits = islice(data.splits(PARTS, rng), count)
     if isinstance(data, Binomial) and data.until_detections:
         weight = weight * quick_image(data)  # trials go as 1/p, even from one pixel to the next
-    elif for_blends and (isinstance(data, Binomial) or data.gain.min() < data.gain.max()):
+    elif for_blends:
         weight = weight / mean_where_seen(data.gain, 7)
     else:
         expected = NoisySignal(data, 1).gain / PARTS
