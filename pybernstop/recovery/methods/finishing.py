@@ -11,7 +11,7 @@ from pybernstop._threads import check_abandoned
 from pybernstop.recovery.methods.noisy import NoisySignal
 from pybernstop.recovery.model.likelihoods import Likelihood
 from pybernstop.recovery.model.operators import Identity, Operator
-from pybernstop.recovery.model.smoothing import blurred, neighbours, window_width
+from pybernstop.recovery.model.smoothing import BOX_SIDE, blurred, neighbours, window_width
 
 BANDS = range(2, 8)
 _LONE = 10  # with this much more deviance than 2·log(pixels), chance marks 1 image in 1,000
@@ -60,7 +60,7 @@ def reconciled(image: Floats, noisy: NoisySignal, operator: Operator) -> Floats:
         image = np.where(excess > _LONE, data.pointwise(), image)
     signal, relative = np.clip(operator.forward(image), 0, data.upper), data.gain / noisy.gain
     width = window_width(_REGION, image.shape)
-    area = math.prod(min(2 * math.sqrt(math.pi) * width, length) for length in image.shape)
+    area = math.prod(min(BOX_SIDE * width, length) for length in image.shape)
     missing = blurred(noisy.about(signal) - signal, width)
     light = np.maximum(blurred(signal * relative, width), 1e-6 * data.typical)
     variance = np.maximum(blurred(noisy.variance(signal) * relative, width), 0) / area

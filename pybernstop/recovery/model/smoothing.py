@@ -13,6 +13,8 @@ from pybernstop.recovery.model.descent import descend
 from pybernstop.recovery.model.likelihoods import Likelihood
 from pybernstop.recovery.model.operators import Identity, Operator
 
+BOX_SIDE = 2 * float(np.sqrt(np.pi))  # of the box that averages as much as a blur of width 1
+
 
 def box_mean(values: Floats, width: int) -> Floats:
     from scipy.ndimage import uniform_filter
@@ -67,7 +69,7 @@ def blurred(values: Floats, width: float) -> Floats:
 def window_width(pixels: float, shape: tuple[int, ...]) -> float:
     """The width of the Gaussian blur that averages as much as a box of so many `pixels`."""
     dimensions = max(sum(length > 1 for length in shape), 1)
-    return float(pixels ** (1 / dimensions) / (2 * np.sqrt(np.pi)))
+    return float(pixels ** (1 / dimensions) / BOX_SIDE)
 
 
 def best_width(values: Floats, variance: float) -> float:
