@@ -9,9 +9,9 @@ from scenes import FURTHER, STANDARD, measured, picture
 from scipy import ndimage
 
 import pybernstop as bs
-from pybernstop.recovery.detector.calibration import examine
-from pybernstop.recovery.detector.ceilings import without_ceiling
-from pybernstop.recovery.model.observation import as_pixels
+from pybernstop.diagnosis.calibration import examine
+from pybernstop.diagnosis.ceilings import without_ceiling
+from pybernstop.model.observation import as_pixels
 
 # Units for a photon, offset, read noise, the variance of the amplification, and whether digitised.
 CAMERAS = {

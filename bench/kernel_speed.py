@@ -7,11 +7,11 @@ from scenes import gaussian
 from timing import best_time, one_core
 
 from pybernstop._kernels.matching import match
-from pybernstop.recovery.methods.grouping import Layout, collaborate
-from pybernstop.recovery.methods.patch import COARSE
-from pybernstop.recovery.model.convolution import Convolution
-from pybernstop.recovery.solvers.denoising import Multilevel
-from pybernstop.recovery.solvers.grid import Grid
+from pybernstop.methods.grouping import Layout, collaborate
+from pybernstop.methods.patch import COARSE
+from pybernstop.model.convolution import Convolution
+from pybernstop.solvers.denoising import Multilevel
+from pybernstop.solvers.grid import Grid
 
 
 def _show(name, operations, seconds, peak):

@@ -18,8 +18,8 @@ from report import run, target
 
 import pybernstop as bs
 from pybernstop._kernels import network
-from pybernstop.recovery.prior import denoise, graph
-from pybernstop.recovery.prior.graph import DEPTHS, FEATURES, LEVELS
+from pybernstop.denoiser import denoise, graph
+from pybernstop.denoiser.graph import DEPTHS, FEATURES, LEVELS
 
 # The peer holds whole layers, and slows down on large images. It is spared those, as if it were
 # given tiles of this side with no overlap.
@@ -33,7 +33,7 @@ def counts_of(side):
 
 def peer(side):
     """A function that runs the network's convolutions in ONNX Runtime."""
-    with files("pybernstop.recovery.prior").joinpath("weights.npz").open("rb") as file:
+    with files("pybernstop.denoiser").joinpath("weights.npz").open("rb") as file:
         stored = {name: values.astype(np.float32) for name, values in np.load(file).items()}
     nodes = []
 

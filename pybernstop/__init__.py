@@ -1,24 +1,25 @@
 """Adaptive acquisition and reconstruction for imaging with very few photons."""
 
 from pybernstop._version import __version__
+from pybernstop._warnings import DataWarning
 from pybernstop.acquisition.planning import Forecast, plan
 from pybernstop.acquisition.sampling import OutOfPulsesWarning, replay, simulate
 from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning
+from pybernstop.diagnosis.calibration import fit_noise
+from pybernstop.diagnosis.defects import find_defects
+from pybernstop.diagnosis.dispersion import fit_dispersion
 from pybernstop.files.measurement import Calibration, Measurement
 from pybernstop.files.reading import read, read_pulses
 from pybernstop.files.writing import write
+from pybernstop.model.noise import Noise
+from pybernstop.optics import microscope_psf
 from pybernstop.phantom import shepp_logan
-from pybernstop.recovery.detector.calibration import fit_noise
-from pybernstop.recovery.detector.defects import find_defects
-from pybernstop.recovery.detector.dispersion import fit_dispersion
-from pybernstop.recovery.detector.regions import Regions, measure
-from pybernstop.recovery.model.noise import Noise
-from pybernstop.recovery.optics import microscope_psf
-from pybernstop.recovery.prox import prox_tv
-from pybernstop.recovery.reconstruction import reconstruct
-from pybernstop.recovery.result import Reconstruction
-from pybernstop.recovery.simulation import simulate_counts
-from pybernstop.recovery.solvers.iteration import ConvergenceWarning
+from pybernstop.prox import prox_tv
+from pybernstop.reconstruction import reconstruct
+from pybernstop.regions.measuring import Regions, measure
+from pybernstop.result import Reconstruction
+from pybernstop.simulation import simulate_counts
+from pybernstop.solvers.iteration import ConvergenceWarning
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.designing import design
 from pybernstop.stopping.estimation import Estimate, estimate, fit_prior
@@ -31,6 +32,7 @@ __all__ = [
     "Beta",
     "Calibration",
     "ConvergenceWarning",
+    "DataWarning",
     "Depth",
     "Estimate",
     "Forecast",

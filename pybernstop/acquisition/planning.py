@@ -19,9 +19,9 @@ from pybernstop._threads import count_workers, thread_map
 from pybernstop.acquisition.allocation import looks_flat
 from pybernstop.acquisition.sampling import simulate
 from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning, as_block
-from pybernstop.recovery.model.binomial import Binomial
-from pybernstop.recovery.model.posterior import posterior
-from pybernstop.recovery.reconstruction import reconstruct
+from pybernstop.denoiser.posterior import posterior
+from pybernstop.model.binomial import Binomial
+from pybernstop.reconstruction import reconstruct
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.designing import design
 from pybernstop.stopping.estimation import fit_prior

@@ -8,7 +8,6 @@ import click
 
 import pybernstop as bs
 from pybernstop import plots
-from pybernstop._axes import wants_volume
 from pybernstop._checks import Integers
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.forward_model import optics_options, take_psf
@@ -21,6 +20,7 @@ from pybernstop.cli.parameters import (
     source,
 )
 from pybernstop.files.writing import SUFFIXES
+from pybernstop.inputs.axes import wants_volume
 
 
 @click.command(cls=Command, writes=[".npz"])

@@ -11,7 +11,7 @@ import numpy as np
 import pybernstop as bs
 from pybernstop.cli.parameters import INPUTS, Source, option
 from pybernstop.files.sparse import read_sparse
-from pybernstop.recovery.model.psf import as_psf, resampled
+from pybernstop.model.psf import as_psf, resampled
 
 _OPTICS = {
     "na": "The numerical aperture. With --wavelength, it makes the PSF of an ideal microscope.",

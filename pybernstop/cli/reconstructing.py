@@ -10,7 +10,6 @@ import numpy as np
 
 import pybernstop as bs
 from pybernstop import plots
-from pybernstop._axes import wants_volume
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.forward_model import load_operator, optics_options, take_psf
 from pybernstop.cli.parameters import (
@@ -31,6 +30,7 @@ from pybernstop.cli.parameters import (
     with_noise,
 )
 from pybernstop.files.writing import SUFFIXES
+from pybernstop.inputs.axes import wants_volume
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,9 +13,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pybernstop._axes import UNKNOWN
 from pybernstop._extras import import_extra
 from pybernstop.files.measurement import Calibration, Entries, Entry, Measurement, known_steps
+from pybernstop.inputs.axes import UNKNOWN
 
 # Cards that are true only of the values that were read.
 _STALE = ("BLANK", "BUNIT", "CHECKSUM", "DATASUM", "DATAMIN", "DATAMAX", "EXTNAME", "HDUNAME")

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from pybernstop._axes import UNKNOWN, image_axes
 from pybernstop._checks import as_number, check_choice
 from pybernstop._printing import summarise
+from pybernstop.inputs.axes import UNKNOWN, image_axes
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Steps: TypeAlias = Mapping[str, tuple[float, str]]

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from pybernstop._axes import UNKNOWN
 from pybernstop._extras import import_extra
 from pybernstop.files.logs import damage_refused
 from pybernstop.files.measurement import (
@@ -25,6 +24,7 @@ from pybernstop.files.measurement import (
     Steps,
     known_steps,
 )
+from pybernstop.inputs.axes import UNKNOWN
 
 Metadata: TypeAlias = tuple[Steps, list[str], dict[str, str]]  # with channel names and settings
 

@@ -9,10 +9,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pybernstop._axes import default_axes
 from pybernstop._checks import require
 from pybernstop.files.measurement import Calibration, Steps
 from pybernstop.files.tiff_reading import ARRAY_AXES, ARRAY_NAMES, OME_STEPS, rearrange
+from pybernstop.inputs.axes import default_axes
 
 _ORDER = "TZCYX"
 _UNIT_KEYS = {"X": "unit", "Y": "yunit", "Z": "zunit", "T": "tunit"}

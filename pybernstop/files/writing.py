@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._atomic import atomic_write
-from pybernstop._axes import letters_of
 from pybernstop._checks import as_probabilities, as_real, broadcast, mask_of
 from pybernstop.files.fits import write_fits
 from pybernstop.files.measurement import Calibration, Measurement, PathLike
 from pybernstop.files.npy import write_npz
 from pybernstop.files.tiff_writing import write_imagej, write_ome
+from pybernstop.inputs.axes import letters_of
 
 Output: TypeAlias = tuple[Path, Collection[str]]  # with the suffixes that it may have
 

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import as_mask
+from pybernstop.inputs.labelled import aligned, is_labelled, named_axes
+from pybernstop.inputs.stacks import Stack
+from pybernstop.model.convolution import Convolution
+from pybernstop.model.observation import Pixels, as_pixels, observe
+from pybernstop.model.operators import Identity, Operator
 from pybernstop.plots.axes import or_row
 from pybernstop.plots.images import plot_counts, plot_image
-from pybernstop.recovery.labelled import aligned, is_labelled, named_axes
-from pybernstop.recovery.model.convolution import Convolution
-from pybernstop.recovery.model.observation import Pixels, as_pixels, observe
-from pybernstop.recovery.model.operators import Identity, Operator
-from pybernstop.recovery.stacks import Stack
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ from pybernstop._checks import Booleans, Floats, as_finite, as_number
 from pybernstop._printing import summarise
 from pybernstop._progress import Progress, progress_bar
 from pybernstop._threads import count_workers
-from pybernstop.recovery.prior import denoise
+from pybernstop.denoiser import denoise
 from pybernstop.timing.histograms import for_each_image, weighted_sums
 from pybernstop.timing.peaks import Peaks
 from pybernstop.timing.returns import TILE, find_returns

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from pybernstop._checks import Booleans, Floats, as_finite, as_number
 from pybernstop._printing import summarise
 from pybernstop._threads import count_workers
-from pybernstop.recovery.prior import denoise
+from pybernstop.denoiser import denoise
 from pybernstop.timing.decays import fit_decays, live_bins
 from pybernstop.timing.delays import Gated, mean_delays, time_gates
 from pybernstop.timing.histograms import for_each_image, weighted_sums

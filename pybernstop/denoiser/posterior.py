@@ -1,0 +1,160 @@
+"""The signal's mean and variance under the learned prior, for any likelihood and background."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop._threads import thread_map
+from pybernstop.denoiser import denoise
+from pybernstop.model.likelihood import TINY, Moments
+from pybernstop.model.negative_binomial import count_deviance
+from pybernstop.model.smoothing import blurred, box_mean, neighbours
+
+# The prior was trained on up to some ten thousand counts a pixel, and fails beyond a million.
+_MANY, _PRECISE = 1e3, 1e6
+_SURPRISE = 5.2  # standard deviations; chance exceeds this in one pixel of ten million
+_HEAVY_TAILED = 0.4  # below this dispersion, rare large counts hold most of the flux
+_UNLIT = 1e-5  # with less than this share of the greatest exposure, a pixel shows only background
+_ACCURACY = 0.05  # a background that swamps the signal is trusted to this share of itself
+
+
+class Posterior(NamedTuple):
+    """Of each pixel's signal."""
+
+    mean: Floats
+    variance: Floats
+
+
+def frame_axis(shape: tuple[int, ...]) -> int:
+    """The axis that counts a volume's planes: the first, unless the last is the odd one out.
+
+    Examples
+    --------
+    >>> frame_axis((20, 480, 640)), frame_axis((480, 640, 20)), frame_axis((1000, 128, 32))
+    (0, 2, 0)
+    """
+    first, middle, last = shape
+    return 2 if 2 * last <= min(first, middle) and middle / last > first / middle else 0
+
+
+def posterior(data: Moments, workers: int = 1, axis: int | None = None) -> Posterior:
+    """The prior's estimate of a line, an image, or each plane of a volume, in turn along `axis`.
+
+    A background that is even, in units of the signal, is denoised with it and then taken off.
+    """
+    if data.counts.ndim == 3:
+        return plane_by_plane(
+            data, frame_axis(data.counts.shape) if axis is None else axis, workers
+        )
+    seen, offset = data.sensitivity > 0, data.offset
+    if np.ndim(offset):
+        offset = float(np.max(offset, where=seen, initial=0))
+    if np.ndim(data.offset) and np.any(seen & (data.offset < offset * (1 - 1e-9))):
+        lit = data.sensitivity > _UNLIT * data.sensitivity.max()
+        data = data.only(lit | (data.offset < 1e3 * data.typical))
+        mean, variance = _over_uneven_background(_tamed(data), workers)
+    else:
+        shown = _tamed(data)
+        curvature = shown.curvature if np.any(shown.curvature) else None
+        mean, variance, _ = denoise(shown.counts, shown.sensitivity, curvature, workers=workers)
+        if seen.any() and (seen.size == 1 or not seen.all()):  # the prior's padding is dark
+            np.maximum(mean, np.min(data.counts[seen] / data.sensitivity[seen]), out=mean)
+        mean -= offset
+    np.clip(mean, 0, data.upper, out=mean)
+    _keep_lone_sources(data, mean, variance)
+    if (most := data.counts.max()) > _MANY:
+        _defer_to_counts(data, mean, variance)
+    elif not most and seen.any():  # one count might have come in all the exposure
+        variance += data.sensitivity.sum() ** -2
+    return Posterior(mean, variance)
+
+
+def plane_by_plane(data: Moments, axis: int, workers: int) -> Posterior:
+    """The prior's estimate of each plane of a volume, in turn along `axis`."""
+    shape = data.counts.shape
+    whole, threads = Posterior(np.empty(shape), np.empty(shape)), max(workers // shape[axis], 1)
+
+    def fill(index: int) -> None:
+        plane: Any = (*(slice(None),) * axis, index)
+        whole.mean[plane], whole.variance[plane] = posterior(data[plane], threads)
+
+    thread_map(fill, range(shape[axis]), workers)
+    return whole
+
+
+def _tamed(data: Moments) -> Moments:
+    """Heavy-tailed counts, divided by their excess variance at a rate that is averaged widely.
+
+    The prior does this too, but its rate follows each large count, and so weighs the flux down.
+    """
+    if data.dispersion >= _HEAVY_TAILED:
+        return data
+    counts, exposure = (blurred(x, data.dispersion**-0.5) for x in (data.counts, data.exposure))
+    kept = 1 / (1 + data.curvature * np.maximum(counts, 0) / np.maximum(exposure, 1e-9))
+    return replace(data.only(kept), background=data.background * kept, dispersion=math.inf)
+
+
+def _keep_lone_sources(data: Moments, mean: Floats, variance: Floats) -> None:
+    """Give a pixel its own estimate if it is far brighter than any neighbour's could explain.
+
+    On texture the prior takes such a pixel for noise, unless it is some twenty times as bright.
+    """
+    suspects = np.flatnonzero(data.counts > 1.2 * data.mean(mean) + 4)
+    places = np.unravel_index(suspects, mean.shape)
+    steps = np.argwhere(neighbours(mean.ndim)).T[:, :, None] - 1
+    near = np.ravel_multi_index(tuple(np.array(places)[:, None] + steps), mean.shape, "clip")
+    own = data[places]
+    expected = own.mean(np.max(mean.take(near), axis=0, where=near != suspects, initial=0))
+    deviance = count_deviance(own.counts, expected, own.dispersion)
+    if np.any(lone := (own.counts > expected) & (deviance > _SURPRISE**2)):
+        own, places = own[lone], tuple(index[lone] for index in places)
+        mean[places] = rate = own.pointwise()
+        variance[places] = own.unit_variance(rate) / own.sensitivity
+
+
+def _defer_to_counts(data: Moments, mean: Floats, variance: Floats) -> None:
+    """Give a pixel its own estimate where that is very precise, or rules the prior's out."""
+    own = data.pointwise()
+    spread = np.maximum(data.unit_variance(own), data.unit_variance(mean))
+    spread /= np.maximum(data.sensitivity, TINY)
+    better = (data.counts > _PRECISE) | ((mean - own) ** 2 > _SURPRISE**2 * spread)
+    np.copyto(mean, own, where=better)
+    np.copyto(variance, spread, where=better | (spread < variance))
+
+
+def _over_uneven_background(data: Moments, workers: int) -> tuple[Floats, Floats]:
+    """Weighted means of the pixels' own rates, (counts − baseline)/sensitivity.
+
+    Let u be the typical signal, t = u + offset, and g the mean of t around a pixel. The prior is
+    shown counts g·(g·sensitivity + counts − mean(u))/t at an exposure of g²·sensitivity/t. They
+    have Poisson's variance, their ratio is 1 on a flat scene whatever the background's pattern, and
+    where the offset is smooth they are the counts themselves. With the weights W that it chooses,
+    the signal is u + W(g/t·(counts − mean(u)))/W(g/t·sensitivity).
+    """
+    level = data.typical
+    sensitivity, total = data.sensitivity, level + data.offset
+    precision = sensitivity / total
+    around = box_mean(sensitivity, 5) / np.maximum(box_mean(precision, 5), TINY)
+    around = np.clip(around, level, total)
+    surplus = data.counts - data.mean(np.array(level))
+    sums = np.stack([sensitivity, surplus, sensitivity * data.baseline]) * (around / total)
+    exposure = around * sums[0]
+    curvature = data.curvature * total if np.any(data.curvature) else None
+    counts = np.maximum(exposure + sums[1], 0)
+    _, relative, means = denoise(counts, exposure, curvature, sums=sums, workers=workers)
+    assert means is not None
+    around = 1 / np.maximum(means[0], 1 / np.max(total))  # g, over the pixels that were averaged
+    change, baseline = means[1] * around, means[2] * around
+
+    # Where there is hardly any exposure, as outside a beam, the rates are all background noise.
+    # A Wiener filter returns the signal to u, unless the counts clearly show a source.
+    usual = level + baseline / np.average(sensitivity, weights=precision)  # g at a usual exposure
+    noise = np.maximum(around**2 - usual**2, 0) * (relative + _ACCURACY**2)
+    spread = np.maximum(change**2 - 9 * noise, (2 * usual) ** 2)
+    kept = spread / (spread + noise)
+    return level + kept * change, kept * np.maximum(relative * around**2, noise)

@@ -1,0 +1,215 @@
+"""Estimating the negative binomial's r, from counts that should agree with one another.
+
+Given their total T, n counts of one mean are Dirichlet-multinomial, and any contrast between them
+has 1 + (T − 1)·ρ times its Poisson variance, where ρ = 1/(n·r + 1). Conditioning on T removes the
+unknown mean, so the estimate needs no image and has no bias at low counts.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pybernstop._checks import Floats
+from pybernstop.inputs.stacks import Stack
+from pybernstop.model.arrays import outer
+from pybernstop.model.likelihood import TINY, Likelihood
+from pybernstop.model.negative_binomial import count_deviance, draw_counts
+from pybernstop.model.observation import as_pixels, require_counts
+from pybernstop.model.operators import Operator
+from pybernstop.solvers.iteration import Control
+from pybernstop.solvers.penalties import L1
+from pybernstop.solvers.problem import Problem
+from pybernstop.solvers.solve import solve
+
+LEAST_DISPERSION = 0.01
+_MOST_WINDOWS = 2**18
+_OVERLAP = {2: 3 / 2, 3: 70 / 36}  # by which windows that share pixels add to the error's variance
+_OUTLIER = 4.0  # deviance residuals beyond this mark a window as holding an edge or a source
+_BEND = 3e-5  # in a bright image, a 1/r this small could be the scene's own curvature
+_LEAK = 0.15  # a PSF that lets less than this share of pixel-scale texture through hides it
+
+
+class _Excess(NamedTuple):
+    """ρ among so many `members`, and its standard error if the counts are Poisson."""
+
+    correlation: float
+    error: float
+    members: float
+
+    @property
+    def dispersion(self) -> float:
+        return _dispersion(*self)
+
+
+def fit_dispersion(
+    counts: ArrayLike,
+    *,
+    exposure: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axes: int | Sequence[int] | None = None,
+) -> float:
+    """The r for which counts of mean μ have variance μ + μ²/r; ``math.inf`` for Poisson counts.
+
+    Repeated frames are compared pixel by pixel, allowing for a change in overall brightness. One
+    image is taken to be smooth within 3×3 pixels, except at edges and isolated sources, which are
+    left out. Texture at the scale of a pixel cannot be told from dispersion in one image.
+
+    An excess of variance that could be chance fades smoothly to none. If the counts are too few to
+    show even r = 1, a warning says so, and if none of them can be compared, an error does.
+
+    Parameters
+    ----------
+    counts
+        One signal, or a stack of repeated measurements of it.
+    exposure, mask, axes
+        As for `reconstruct`.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> round(fit_dispersion(rng.negative_binomial(5, 0.1, (256, 256))))
+    5
+    >>> fit_dispersion(rng.poisson(40, (10, 64, 64)))
+    inf
+    """
+    pixels = as_pixels(counts, exposure=exposure, mask=mask)
+    require_counts(pixels.counts)
+    stack = Stack(pixels.counts.shape, axes)
+    detections, gain = (stack.split(values) for values in pixels[:2])
+    if np.unique(detections[gain > 0]).size == 1:
+        return math.inf
+    if stack.count > 1:
+        found = _from_frames(detections.reshape(stack.count, -1), gain.reshape(stack.count, -1))
+    else:
+        found = _from_neighbours(detections.reshape(stack.shape), gain.reshape(stack.shape))
+    if found is None:
+        raise ValueError(
+            "cannot tell the dispersion: no unmasked neighbours, or frames of a pixel, "
+            "have two counts between them"
+        )
+    if found.dispersion == math.inf and _dispersion(min(3 * found.error, 1), 0, found.members) < 1:
+        warnings.warn("cannot tell these few counts from overdispersed ones", stacklevel=2)
+    return found.dispersion
+
+
+def identified_dispersion(
+    likelihood: Likelihood, operator: Operator, rng: np.random.Generator
+) -> float:
+    """r, as far as `operator` separates it from the scene; otherwise infinity."""
+    if not likelihood.counts.any():
+        return math.inf
+    if operator.psf is None:
+        return _from_refitting(likelihood, operator, rng)
+    texture = operator.psf
+    for axis in np.flatnonzero(np.greater_equal(operator.shape, 3)):
+        texture = np.diff(np.diff(texture, 1, axis, 0, 0), 1, axis, 0, 0) / math.sqrt(6)
+    if np.sum(texture**2) > _LEAK * np.sum(operator.psf**2):
+        return math.inf
+    found = _from_neighbours(likelihood.counts, likelihood.mean(np.array(likelihood.typical)))
+    if found is None or found.dispersion == LEAST_DISPERSION:  # as from hot pixels on black
+        return math.inf
+    return found.dispersion
+
+
+def _from_frames(counts: Floats, exposure: Floats) -> _Excess | None:
+    """From successive values of each pixel. Frames are rows, and may differ in brightness."""
+    step = -(-counts.size // (4 * _MOST_WINDOWS))
+    counts, exposure = counts[:, ::step], exposure[:, ::step]
+    totals = counts.sum(axis=0, dtype=float)
+    if np.count_nonzero(totals) >= 50:  # enough pixels to tell bleaching or flicker from noise
+        weights = np.minimum(np.quantile(totals[totals > 0], 0.9) / np.maximum(totals, 1), 1)
+        rates = weights * totals / np.maximum(exposure.sum(axis=0), TINY)
+        exposure = exposure * (counts @ weights / np.maximum(exposure @ rates, TINY))[:, None]
+    return _from_windows(counts, exposure, [2, 1])
+
+
+def _from_neighbours(counts: Floats, expected: Floats) -> _Excess | None:
+    """From windows of three pixels a side or, if a mask leaves none whole, of three in a line."""
+    sides = np.where(np.greater_equal(counts.shape, 3), 3, 1)
+    windows = sides, *np.where(np.eye(counts.ndim)[::-1], sides, 1)
+    return next(filter(None, (_from_windows(counts, expected, w.tolist()) for w in windows)), None)
+
+
+def _from_windows(counts: Floats, expected: Floats, window: list[int]) -> _Excess | None:
+    """From the highest difference in windows whose means are in proportion to `expected`."""
+    size = math.prod(window)
+    contrast = outer([np.diff(np.eye(n), n - 1)[:, 0] for n in window]).ravel()
+    step = math.ceil((counts.size / _MOST_WINDOWS) ** (1 / max(window.count(3), 1)))
+    every = tuple(slice(None, None, step if n > 1 else 1) for n in window)
+    views = (np.lib.stride_tricks.sliding_window_view(a, window)[every] for a in (counts, expected))
+    members, shares = (view.reshape(-1, size).astype(float) for view in views)
+    used = (members.sum(axis=1) > 1) & (shares.min(axis=1) > 0)
+    if size == 1 or not used.any():
+        return None
+    members, shares = members[used], shares[used]
+    totals = members.sum(axis=1)
+    means = shares * (totals / shares.sum(axis=1))[:, None]
+    ratios = (((members - means) / np.sqrt(means)) @ contrast) ** 2 / np.sum(np.square(contrast))
+
+    # Start from Poisson and widen, to find the least dispersion that explains the smooth windows.
+    rows, relative = np.arange(totals.size), members / means
+    columns = np.array([relative.argmin(axis=1), relative.argmax(axis=1)])
+    extremes, their_means = members[rows, columns], means[rows, columns]
+    allowed = correlation = 0.0
+    for _ in range(60):
+        deviance = count_deviance(extremes, their_means, _dispersion(allowed, 0, size))
+        smooth = deviance.max(axis=0) < _OUTLIER**2
+        if smooth.mean() < 0.2:
+            allowed = max(2 * allowed, 1 / float(np.median(totals)))
+            continue
+        correlation, error = _correlation(totals[smooth], ratios[smooth], correlation)
+        if correlation <= 1.02 * allowed:
+            overlap = math.prod(_OVERLAP[n] for n in window if n > step)
+            return _Excess(correlation, max(error * math.sqrt(overlap), _BEND / size), size)
+        allowed = correlation
+    return _Excess(allowed, 0, size)
+
+
+def _correlation(totals: Floats, ratios: Floats, guess: float) -> tuple[float, float]:
+    """ρ by weighted least squares, and its standard error if the counts are Poisson."""
+    weights = (totals - 1) / (1 + (totals - 1) * guess) ** 2
+    scale = float(weights @ (totals - 1))
+    estimate = float(weights @ (ratios - 1)) / scale
+    return min(max(estimate, 0.0), 1.0), math.sqrt(2 * float(weights @ weights)) / scale
+
+
+def _dispersion(correlation: float, error: float, members: float) -> float:
+    correlation = _beyond_chance(correlation, error)
+    return max((1 / correlation - 1) / members, LEAST_DISPERSION) if correlation else math.inf
+
+
+def _beyond_chance(excess: float, error: float) -> float:
+    """0 up to three standard errors, and within 2% of `excess` from six."""
+    return excess * (1 - (3 * error / excess) ** 6) if excess > 3 * error else 0.0
+
+
+def _from_refitting(data: Likelihood, operator: Operator, rng: np.random.Generator) -> float:
+    """The r whose simulated counts are as hard for any image to fit as the real ones are."""
+
+    def best_fit(likelihood: Likelihood) -> tuple[Floats, float]:
+        problem = Problem(likelihood, operator, L1(operator.shape), 0.0)
+        signal = problem.signal(solve(problem, Control(1e-3, 400)).image).reshape(data.counts.shape)
+        return signal, 2 * likelihood.misfit(signal)
+
+    def simulated(dispersion: float) -> float:
+        drawn = draw_counts(data.mean(signal), dispersion, rng)
+        return best_fit(replace(data, counts=1.0 * drawn))[1]
+
+    signal, observed = best_fit(data)
+    poisson = simulated(math.inf)
+    excess = _beyond_chance(observed - poisson, 2 * math.sqrt(poisson + 10))
+    if excess == 0:
+        return math.inf
+    means = data.mean(signal)
+    dispersion = float(np.mean(means[means > 0])) * (poisson + 10) / excess
+    for _ in range(4):
+        ratio = (simulated(dispersion) - poisson) / excess
+        dispersion = max(dispersion * min(max(ratio, 0.2), 5), LEAST_DISPERSION)
+    return dispersion

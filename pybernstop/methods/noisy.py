@@ -1,0 +1,76 @@
+"""Counts as a signal plus noise, which is what a linear filter needs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop.methods.penalised import quick_image
+from pybernstop.methods.selection.weights import best_factor
+from pybernstop.model.likelihood import Likelihood
+from pybernstop.model.smoothing import blur_risk, box_mean, mean_where_seen, supported
+from pybernstop.solvers import denoising
+from pybernstop.solvers.grid import Grid
+from pybernstop.solvers.iteration import ROUGH
+
+
+class NoisySignal:
+    """The counts as `values`: the signal, plus noise of zero mean and known `variance`.
+
+    k/m will not do. It is biased where the trials depend on the outcomes, and wild where they are
+    few. With a rough guess g and the trials m̄ that such a pixel gets, g + (k − m·g)/m̄ is neither.
+    """
+
+    def __init__(self, likelihood: Likelihood, workers: int):
+        self.likelihood = self._usual = likelihood
+        self._even = likelihood.sensitivity.min() == likelihood.sensitivity.max()
+        if self._even:
+            self.values = (likelihood.counts - likelihood.baseline) / likelihood.sensitivity
+        else:
+            guess = quick_image(likelihood, workers)
+            self._usual = replace(likelihood, exposure=_usual_exposure(likelihood, guess, workers))
+            self.values = self.about(guess)
+
+    @property
+    def sensitivity(self) -> Floats:
+        """The sensitivity with m̄ for the trials."""
+        return self._usual.sensitivity
+
+    def about(self, guess: Floats) -> Floats:
+        """The values for a better `guess`."""
+        if self._even:
+            return self.values
+        data, level = self.likelihood, self._raised(guess)
+        # A background swamps a pixel of little exposure, which must then count for even less.
+        gradient = (data.counts - data.mean(guess)) / data.unit_variance(level)
+        return guess + gradient * self.variance(guess)
+
+    def variance(self, signal: Floats) -> Floats:
+        return self._usual.unit_variance(self._raised(signal)) / self.sensitivity
+
+    def _raised(self, signal: Floats) -> Floats:
+        return (np.clip(signal, 0, self.likelihood.upper) + 0.02 * self.likelihood.typical) / 1.02
+
+    def best_width(self) -> float:
+        """The width of the plain blur that would leave the least error."""
+        variance = (
+            self.variance(box_mean(self.values, 3)) * self.likelihood.sensitivity / self.sensitivity
+        )
+        return best_factor(blur_risk(self.values, float(variance.mean())))
+
+
+def _usual_exposure(likelihood: Likelihood, guess: Floats, workers: int) -> Floats:
+    """The exposure, smoothed wherever it varies no more than stopping on counts could make it."""
+    own = likelihood.exposure
+    filled = np.where(own > 0, own, mean_where_seen(own, 5))
+    filled = supported(filled, guess + 0.02 * likelihood.typical)
+    # Stopping on k counts leaves a relative scatter of about 1/√k; planned trials have far less.
+    logs, weights = np.log(filled), np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))
+    scatter = math.sqrt(np.mean(np.minimum((weights * (logs - box_mean(logs, 3))) ** 2, 4)))
+    control = ROUGH.with_workers(workers)
+    smooth = denoising.denoise(logs, weights, min(3 * scatter, 1.5), Grid(own.shape), control).image
+    usual = np.exp(smooth)
+    return np.asarray(usual * box_mean(filled / usual, 15))

@@ -1,0 +1,129 @@
+"""TV whose edges are weighted by the local noise, and spared where the image really jumps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop.methods.method import Estimator
+from pybernstop.model.least_squares import LeastSquares
+from pybernstop.model.likelihood import Likelihood
+from pybernstop.model.operators import Operator
+from pybernstop.model.smoothing import back_project, box_mean, supported
+from pybernstop.solvers.iteration import ROUGH, Control, Solution
+from pybernstop.solvers.penalties import TotalVariation
+from pybernstop.solvers.problem import Problem
+from pybernstop.solvers.solve import solve
+
+ROUNDS = 3
+_JUMP = 1.2  # a jump of this many standard deviations halves an edge's weight
+_MAGNIFIED = 2.0
+_FLOOR = 0.1  # of the mean level: the noise is taken to be at least that of this much signal
+
+
+class _Round(NamedTuple):
+    """A data term and, along each axis, the weight and the noise σ of each edge."""
+
+    term: Likelihood
+    weights: list[Floats]
+    noises: list[Floats]
+
+
+class ReweightedTV(Estimator):
+    """Rounds of TV in which an edge weighs 1/(σ + |its jump in the last round|/1.2).
+
+    σ is the noise of a pixel there, so one weight, near 1, suits dark and bright parts alike, and
+    a jump well above the noise goes almost unpenalised.
+    """
+
+    name, tol = "reweighted-tv", 1e-4
+
+    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
+        return 0.8
+
+    def estimate(
+        self,
+        likelihood: Likelihood,
+        operator: Operator,
+        weight: float,
+        control: Control,
+        start: Solution | None = None,
+    ) -> Solution:
+        if not likelihood.counts.any():
+            return Solution(np.zeros(operator.shape))
+        early = replace(control, tol=max(control.tol, ROUGH.tol), report=None)
+        image, iterations = None, 0
+        for later in range(ROUNDS - 1, -1, -1):
+            problem = reweighted(likelihood, operator, weight, image)
+            start = solve(problem, early if later else control, start, self.solver)
+            image, iterations = start.image, iterations + start.iterations
+        assert start is not None
+        return start._replace(iterations=iterations)
+
+
+def reweighted(
+    likelihood: Likelihood, operator: Operator, weight: float, image: Floats | None
+) -> Problem:
+    """One round, which spares the jumps of an earlier `image`."""
+    if operator.direct:
+        term, weights, noises = _direct(likelihood, image)
+    else:
+        term, weights, noises = _indirect(likelihood, operator, image)
+    if image is not None:
+        for axis, (w, noise) in enumerate(zip(weights, noises, strict=True)):
+            w /= 1 + np.abs(np.diff(image, axis=axis)) / (_JUMP * noise)
+    scale = max(float(w.max(initial=0)) for w in weights) or 1.0
+    penalty = TotalVariation(operator.shape, [w / scale for w in weights])
+    return Problem(term, operator, penalty, weight * scale)
+
+
+def _on_edges(values: Floats) -> list[Floats]:
+    """For each axis, the mean of the pixels at the two ends of each edge."""
+    leads = [(slice(None),) * axis for axis in range(values.ndim)]
+    return [(values[*lead, 1:] + values[*lead, :-1]) / 2 for lead in leads]
+
+
+def _direct(data: Likelihood, image: Floats | None) -> _Round:
+    """Least squares, as for "log-tv", with each edge weighted by the noise of its counts.
+
+    Unlike the likelihood's own, its gradient does not fade as the estimate rises, so it
+    keeps the flux and needs no good first guess.
+    """
+    if image is None:
+        surplus, gain = box_mean(data.counts - data.baseline, 3), box_mean(data.sensitivity, 3)
+        image = np.clip(surplus / np.maximum(gain, 1e-3 * data.sensitivity.mean()), 0, data.upper)
+        exposure: Floats = np.maximum(box_mean(data.exposure, 3), 0)
+    else:
+        exposure = supported(data.exposure, _raised(image, data))
+    usual, level = replace(data, exposure=exposure), _raised(image, data)
+    floor = _FLOOR * float(np.mean(data.sensitivity * data.unit_variance(np.array(data.typical))))
+    weights = [
+        np.sqrt(v + floor) for v in _on_edges(usual.sensitivity * usual.unit_variance(image))
+    ]
+    units = usual.unit_variance(level)
+    term = LeastSquares.like(data).only(units / data.unit_variance(level))
+    return _Round(term, weights, [u / w for u, w in zip(_on_edges(units), weights, strict=True)])
+
+
+def _indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Round:
+    """The likelihood itself, with each edge weighted by the noise of its gradient."""
+    image = back_project(data, operator) if image is None else image
+    if operator.averages:
+        information: Floats = operator.adjoint(data.sensitivity) / data.unit_variance(
+            _raised(image, data)
+        )
+    else:
+        signal = np.clip(operator.forward(image), 0, data.upper)
+        information = operator.adjoint(data.sensitivity / data.unit_variance(_raised(signal, data)))
+    least = 0.01 * np.median(information[information > 1e-9 * information.max()])
+    noises = _on_edges(np.maximum(information, least) ** -0.5)
+    spread = operator.noise_gain * np.sqrt(information.size / data.counts.size)
+    # Undoing the operator magnifies the noise, so a jump must be that much larger to be believed.
+    return _Round(data, [spread / n for n in noises], [_MAGNIFIED / spread * n for n in noises])
+
+
+def _raised(level: Floats, data: Likelihood) -> Floats:
+    return (level + _FLOOR * data.typical) / (1 + _FLOOR)

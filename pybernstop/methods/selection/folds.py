@@ -1,0 +1,89 @@
+"""Judging an image by a view of the signal that it has not seen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from pybernstop._checks import Booleans, Floats
+from pybernstop.methods.selection.splitting import PARTS, splits
+from pybernstop.model.arrays import dot
+from pybernstop.model.likelihood import TINY, Likelihood
+from pybernstop.model.observation import Model
+from pybernstop.model.operators import Operator
+from pybernstop.model.smoothing import filtered, mean_where_seen, neighbours
+
+_HIDDEN = 0.1  # detail that a blur leaves less of its power than this is not fully restored
+_ENOUGH_PIXELS = 70_000  # pixels that settle a setting to a few hundredths of a dB
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """A `share` of the data for `training`, and a `target` whose mean is the signal.
+
+    The loss of a signal z is Σ (scale·(z − target))².
+    """
+
+    training: Likelihood
+    operator: Operator
+    target: Floats
+    scale: Floats
+    share: float = 1 - 1 / PARTS
+
+    def residual(self, image: Floats) -> Floats:
+        """That of the image's signal, evened out so that errors count as they do in the image."""
+        operator = self.operator
+        residual = self.scale * (operator.forward(image) - self.target)
+        if operator.psf is not None:  # a blur hides the errors in fine detail
+            return filtered(residual, self._sharpening)
+        if not operator.averages:  # sums of many pixels magnify an error in the overall level
+            level = self.scale * operator.row_sums
+            residual -= 0.9 * dot(residual, level) / max(dot(level, level), TINY) * level
+        return residual
+
+    @cached_property
+    def _sharpening(self) -> Floats:
+        """1/√(the share of its power that each of the image's cosines keeps + `_HIDDEN`)."""
+        spectrum = np.asarray(self.operator.psf, np.complex64)
+        for length, width in zip(self.operator.shape, spectrum.shape, strict=True):
+            phases = np.pi / length * np.outer(np.arange(length), np.arange(width))
+            spectrum = np.einsum("ij,j...->...i", np.exp(1j * phases, dtype=np.complex64), spectrum)
+        return np.asarray((np.abs(spectrum) ** 2 + _HIDDEN) ** -0.5)
+
+
+def make_folds(
+    model: Model, rng: np.random.Generator, most: int = PARTS, workers: int = 1
+) -> list[Fold]:
+    """As many folds as the size of the data calls for, and at `most` so many.
+
+    With k counts held out in m trials, the loss is Σ m·(z − k/m)²/m̄, where m̄ is the mean of the
+    trials around. It is least at the true signal under any stopping rule, since E[k − m·z] = 0.
+    """
+    data, operator = model.likelihood, model.operator
+    weight = model.importance / mean_where_seen(data.sensitivity, 7)
+    if operator.psf is not None:
+        weight = weight * _clear_of_hot_pixels(data, operator.psf)
+    scarce = data.counts.mean() < 1 or data.counts.size < 1000
+    count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS if scarce else 3, most)
+    folds, usable = [], (parts for parts in splits(data, rng, workers) if parts[0].exposure.any())
+    for training, held in islice(usable, count):
+        target = (held.counts - held.baseline) / np.maximum(held.sensitivity, TINY)
+        folds.append(Fold(training, operator, target, np.sqrt(weight * held.sensitivity)))
+    return folds
+
+
+def _clear_of_hot_pixels(data: Likelihood, psf: Floats) -> Booleans:
+    """Away from counts that stand further above their neighbours than the PSF could make them.
+
+    No setting can predict such a pixel, yet its error would outweigh all the others.
+    """
+    from scipy.ndimage import convolve, maximum_filter
+
+    ring = 1.0 * neighbours(psf.ndim)
+    sharpest = np.max(psf / np.maximum(convolve(psf, ring, mode="constant"), 1e-9))
+    around = convolve(data.counts, ring, mode="mirror")
+    hot = data.counts > 30 * (1 + sharpest) * (around / ring.sum() + 1)
+    return ~maximum_filter(hot, [2 * length + 1 for length in psf.shape])

@@ -1,0 +1,264 @@
+"""The front door from counts to an image."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pybernstop._checks import Seed, as_number, as_real, check_choice
+from pybernstop._progress import progress_bar
+from pybernstop._threads import count_workers
+from pybernstop.denoiser.posterior import frame_axis
+from pybernstop.diagnosis.identification import Detector
+from pybernstop.estimation import Callback, Job
+from pybernstop.inputs.axes import wants_volume
+from pybernstop.inputs.labelled import aligned, is_labelled, named_axes, relabelled
+from pybernstop.inputs.stacks import Stack
+from pybernstop.methods.auto import Auto
+from pybernstop.methods.learned import Learned
+from pybernstop.methods.method import EVERYTHING, Estimator, Method, Settings
+from pybernstop.methods.patch import Patch
+from pybernstop.methods.penalised import TV, LogTV, Sparse, Wavelet
+from pybernstop.methods.reweighted import ReweightedTV
+from pybernstop.model.convolution import BOUNDARIES
+from pybernstop.model.noise import COUNTS, Noise, as_noise
+from pybernstop.model.observation import (
+    Pixels,
+    as_dispersion,
+    as_matrix,
+    as_pixels,
+)
+from pybernstop.model.psf import as_psf
+from pybernstop.result import MAPS, Reconstruction, stacked
+from pybernstop.solvers.iteration import MAX_ITER, Control, warn_unconverged
+from pybernstop.solvers.solve import SOLVERS
+
+_ALL: list[type[Auto | Estimator]] = [
+    Auto,
+    Learned,
+    TV,
+    LogTV,
+    ReweightedTV,
+    Wavelet,
+    Sparse,
+    Patch,
+]
+METHODS = {method.name: method for method in _ALL}
+
+
+def reconstruct(
+    counts: ArrayLike,
+    trials: ArrayLike | None = None,
+    *,
+    method: str = "auto",
+    weight: float | str = "auto",
+    solver: str = "auto",
+    wavelet: str = "db4",
+    noise: Noise | str = "auto",
+    dispersion: float | str = "auto",
+    exposure: ArrayLike | None = None,
+    background: ArrayLike = 0.0,
+    psf: ArrayLike | None = None,
+    boundary: str = "reflect",
+    operator: Any = None,
+    shape: int | Sequence[int] | None = None,
+    mask: ArrayLike | None = None,
+    axes: int | str | Sequence[int | str] | None = None,
+    tol: float | None = None,
+    max_iter: int = MAX_ITER,
+    workers: int | None = None,
+    rng: Seed = 0,
+    progress: bool = False,
+    callback: Callable[[Reconstruction], object] | None = None,
+) -> Reconstruction:
+    """The best image of a scene from its photon counts.
+
+    With `trials` the counts are binomial, with probability 1 − (1 − A x)(1 − background). Without,
+    they have mean μ = exposure·(A x) + background and variance μ + μ²/dispersion, or that of a
+    camera's `noise`. A is the `psf`, the `operator` or the identity. A named penalty gives the
+    x ≥ 0 that minimises
+
+        summed negative log-likelihood + weight·penalty(x).
+
+    Parameters
+    ----------
+    counts
+        Whole numbers or, without `trials`, a detector's values. NaN is missing. A Dask array gives
+        a lazy result, made tile by tile, and an xarray gives xarrays.
+    trials
+        The pulses spent on each pixel, or one number for all. Any stopping rule may have set them.
+    method
+        ``"learned"`` averages the counts with weights that a small network chooses, and gives
+        error bars. ``"auto"`` does that for a line or an image. For a volume it blends a few
+        estimates, in the shares that best predict held-out counts.
+        ``"tv"``, ``"wavelet"`` and ``"l1"`` are the papers' penalties. ``"log-tv"`` is TV on log μ
+        or logit p. ``"reweighted-tv"`` spares real edges. ``"patch"`` filters similar patches
+        together. Neither ``"log-tv"`` nor ``"patch"`` takes a `psf` or an `operator`.
+    weight
+        Larger is smoother, and 0 is maximum likelihood; for ``"patch"`` it scales the noise
+        variance. ``"auto"`` chooses it by held-out counts. A number needs a named `method`.
+    solver
+        ``"auto"``, or ``"spiral"`` for the algorithm of Lu and Marcia.
+    wavelet
+        An orthonormal wavelet of PyWavelets, for ``method="wavelet"``.
+    noise
+        A `Noise`; ``Noise()`` is counts. ``"auto"`` takes counts too, unless the method is
+        ``"auto"`` and the data clearly show a gain or an offset. An offset stays in the image
+        unless it is also the `background`.
+    dispersion
+        r, or ``math.inf`` for Poisson counts. ``"auto"`` estimates it where a `psf` or an
+        `operator` tells it from fine texture. If the method and the noise are ``"auto"`` too, so do
+        repeated frames, or an excess that is too large for texture.
+    exposure, background
+        One number, or one for each pixel. A background is modelled, never subtracted.
+    psf, boundary
+        True convolution, centred at index ``size // 2`` and scaled to sum to 1. A number is a
+        Gaussian's σ, in pixels. The scene is extended by ``"reflect"`` (c b a | a b c) or
+        ``"zero"``. The method ``"auto"`` narrows a PSF that is wider than the data allow, and
+        leaves out pixels that it could not have made, each with a warning.
+    operator, shape
+        A non-negative dense or sparse matrix or ``LinearOperator``, with a row for each count, and
+        the shape of the image that it acts on.
+    mask
+        True where a pixel is to be ignored. Such pixels, and those with no trials or exposure, are
+        filled from their neighbours, except by ``"l1"``, which leaves them dark.
+    axes
+        The one to three axes that form a signal; any others index independent signals. By default
+        they are the last two, unless the last has at most 4 entries after two of at least 16: then
+        it holds channels. An xarray's may be given by name. They default to its Y and X which, for
+        ``"auto"``, are joined by its Z, or else its T.
+    tol, max_iter
+        A solve stops once its duality gap, as a fraction of the objective less that of a perfect
+        fit, is below `tol`: by default 1e-5, or 1e-4 for ``"reweighted-tv"`` and 1e-3 for
+        ``"auto"``. If `max_iter` comes first, a `ConvergenceWarning` says so.
+    workers
+        Threads; by default one for each core. The result is the same for any number.
+    rng
+        Seeds the choice of held-out counts.
+    progress
+        Show a progress bar on a terminal.
+    callback
+        Called with each signal's result so far, whenever its last solve checks its gap.
+
+    Examples
+    --------
+    >>> scene = np.kron([[0.02, 0.1], [0.1, 0.02]], np.ones((32, 32)))
+    >>> counts = np.random.default_rng(0).binomial(50, scene)
+    >>> result = reconstruct(counts, 50)
+    >>> bool(np.mean((result.image - scene) ** 2) < np.mean((counts / 50 - scene) ** 2) / 30)
+    True
+    >>> reconstruct([0, 0, 4, 4], method="log-tv", weight=1).image
+    array([0.5, 0.5, 3.5, 3.5])
+    """
+    check_choice("method", method, METHODS)
+    check_choice("solver", solver, SOLVERS)
+    check_choice("boundary", boundary, BOUNDARIES)
+    chosen = METHODS[method](solver, wavelet)
+    detector = Detector(
+        dispersion=None if _is_auto("dispersion", dispersion) else as_dispersion(dispersion),
+        noise=as_noise(noise),
+        doubted=method == "auto",
+    )
+    weights = {} if _is_auto("weight", weight) else {method: as_number("weight", weight)}
+    control = Control.checked(chosen.tol if tol is None else tol, max_iter, count_workers(workers))
+    optional = {"trials": trials, "exposure": exposure, "psf": psf, "operator": operator}
+    optional |= {"shape": shape, "axes": axes}
+    used = {name: value is not None for name, value in optional.items()} | {
+        "weight": bool(weights),
+        "solver": solver != "auto",
+        "noise": detector.noise not in (None, COUNTS),
+        "dispersion": detector.dispersion not in (None, math.inf),
+        "background": "background" not in chosen.takes and bool(np.any(background)),
+    }
+    _check_pairings(chosen, {name for name in used if used[name]})
+
+    arrays: dict[str, Any] = {"counts": counts, "trials": trials, "exposure": exposure}
+    arrays |= {"background": background, "mask": mask}
+    arrays |= {} if detector.noise is None else dict(detector.noise.items())
+    places: Any = axes
+    if is_labelled(counts):
+        arrays = {name: aligned(name, values, counts) for name, values in arrays.items()}
+        places = named_axes(counts, axes, volume=wants_volume(psf, method))
+    lazy = hasattr(arrays["counts"], "__dask_graph__") and operator is None
+    whole = np.shape(arrays["counts"]) if lazy else as_real("counts", arrays["counts"]).shape
+    stack = Stack(whole, places if operator is None else range(len(whole)))
+    if method in ("auto", "learned") and psf is None and operator is None and len(stack.axes) == 3:
+        # Frames come first. An excerpt or a tile could not tell them by its own shape.
+        stack = Stack(whole, np.roll(stack.axes, -frame_axis(stack.shape)).tolist())
+    job = Job(
+        chosen,
+        Settings(weights=weights, psf=None if psf is None else as_psf(psf, len(stack.shape))),
+        detector if trials is None else Detector(),
+        trials is not None,
+        control,
+        int(np.random.default_rng(rng).integers(2**63)),
+        boundary,
+        None if operator is None else as_matrix(operator, shape, whole),
+    )
+    if lazy:
+        from pybernstop.tiling import reconstruct_lazily
+
+        result = reconstruct_lazily(job, stack, arrays)
+    else:
+        result = _in_memory(job, stack, arrays, progress, callback)
+        warn_unconverged(np.ravel(result.residual).tolist(), control)
+    return relabelled(result, counts) if is_labelled(counts) and operator is None else result
+
+
+def _in_memory(
+    job: Job, stack: Stack, arrays: dict[str, Any], progress: bool, callback: Callback | None
+) -> Reconstruction:
+    checked = as_pixels(**arrays)
+    if checked.ignored.flat[0] and checked.ignored.all():
+        raise ValueError("mask leaves no pixel: True in it, or NaN in counts, marks one as ignored")
+    signals = Pixels(*map(stack.split, checked))
+    with progress_bar(progress, stack.count, "signal") as bar:
+
+        def run(index: tuple[int, ...], threads: int) -> Reconstruction:
+            own = replace(job, control=job.control.with_workers(threads))
+            pixels = signals.part(index)
+            if stack.count > 1:
+                pixels = pixels.beside(signals.part(stack.neighbour(index)))
+            result = own.run(pixels, callback, bar)
+            bar.finish()
+            return result
+
+        results = stack.map(run, job.control.workers)
+    if job.matrix is not None:  # one signal, whose image has a shape of its own
+        return results[0]
+    columns = {name: [getattr(result, name) for result in results] for name in MAPS}
+    maps = {name: stack.join(c, c[0].dtype) for name, c in columns.items() if c[0] is not None}
+    return stacked(maps, results, stack.outer)
+
+
+def _is_auto(name: str, value: object) -> bool:
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f'{name} must be a number or "auto", not {value!r}')
+    return isinstance(value, str)
+
+
+def _check_pairings(method: Method, used: set[str]) -> None:
+    """Refuse options that do not go together, saying what to change."""
+    for option in sorted(used & EVERYTHING - method.takes):
+        others = ", ".join(f'"{name}"' for name, other in METHODS.items() if option in other.takes)
+        what = {"weight": "numeric weight", "dispersion": "finite dispersion"}.get(option, option)
+        raise ValueError(f'method "{method.name}" takes no {what}: use one of {others}')
+    conflicts = {
+        ("trials", "dispersion"): "binomial counts have no dispersion",
+        ("trials", "noise"): "binomial counts have no gain, offset or read noise",
+        ("trials", "exposure"): "trials are the exposure of binomial counts",
+        ("psf", "operator"): "an operator includes any blur",
+        ("operator", "axes"): "an operator sees all the counts as one signal",
+    }
+    for (one, other), reason in conflicts.items():
+        if {one, other} <= used:
+            raise ValueError(f"{reason}: give either {one} or {other}, not both")
+    if "shape" in used and "operator" not in used:
+        raise ValueError(
+            "shape is that of the image under an operator: give one, or leave out shape"
+        )

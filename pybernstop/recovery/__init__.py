@@ -1,1 +1,0 @@
-"""Images from counts: likelihoods, operators, penalties, solvers and automatic choices."""

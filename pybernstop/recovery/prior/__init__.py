@@ -1,5 +1,0 @@
-"""The learned prior: a small network that looks at counts and chooses how to average them."""
-
-from pybernstop.recovery.prior.denoising import Denoised, denoise
-
-__all__ = ["Denoised", "denoise"]

@@ -1,0 +1,1 @@
+"""The mean of each labelled region, with its uncertainty."""

@@ -1,0 +1,128 @@
+"""What `reconstruct` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from pybernstop._json import plain
+from pybernstop.model.noise import COUNTS, Noise
+
+MAPS = ("image", "error", "ignored")  # the attributes that have a value for each pixel
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reconstruction:
+    """An image and how it was made.
+
+    `image`, `error` and `ignored` are arrays of the kind that the counts were: NumPy, Dask or
+    xarray. For a stack, every other attribute is an array with one entry for each signal.
+
+    Attributes
+    ----------
+    image
+        A probability per pulse if there were trials; otherwise counts per unit exposure.
+    error
+        Each pixel's standard error, in the same unit. None where none is calibrated: for any
+        method but the learned prior alone, without a PSF.
+    ignored
+        True where a count was left out: masked, or taken for a defect.
+    method, blend
+        The main estimates in the image, and the share of each: ``{"learned": 1.0}``, for instance.
+    weight
+        That of the main estimate, as given or chosen; 0 if it has none.
+    noise, dispersion, psf
+        As used, whether given or found.
+    psf_change
+        What ``"auto"`` changed in the given PSF, in words; empty if nothing.
+    alternative
+        Options of `reconstruct` that would fit the data too, where ``"auto"`` took an excess of
+        variance for fine texture: a `noise` or a `dispersion`. Otherwise it is empty.
+    objective
+        The negative log-likelihood, without the terms that hold no unknown, plus weight·penalty.
+        None for a method that minimises no one thing.
+    iterations, converged, residual
+        The work of the solver, whether it met `tol`, and the figure that `tol` bounds.
+    """
+
+    image: Any
+    method: Any
+    weight: Any
+    dispersion: Any
+    objective: Any
+    iterations: Any
+    converged: Any
+    residual: Any
+    blend: Any
+    error: Any = None
+    ignored: Any = None
+    psf: Any = None
+    noise: Any = None
+    alternative: Any = None
+    psf_change: Any = ""
+
+    def compute(self) -> Reconstruction:
+        """The result in memory. A lazy one is computed, all its attributes in one pass."""
+        if not hasattr(self.converged, "__dask_graph__"):
+            return self
+        from dask.base import compute
+
+        return replace(self, **compute(vars(self))[0])
+
+    def summary(self) -> dict[str, Any]:
+        """What was used, and the number of ignored pixels, fit for JSON: infinity is ``"inf"``."""
+        found = replace(self, image=None, error=None, ignored=np.sum(self.ignored)).compute()
+        facts = {name: getattr(found, name) for name in FACTS if name != "psf"}
+        facts["noise"] = np.frompyfunc(Noise.summary, 1, 1)(found.noise)
+        return dict(plain({**facts, "ignored": int(found.ignored)}))
+
+    def __repr__(self) -> str:
+        bars = "" if self.error is None else ", with errors"
+        facts = "lazy" if hasattr(self.converged, "__dask_graph__") else str(self)
+        return f"<Reconstruction of shape {self.image.shape}{bars}: {facts}>"
+
+    def __str__(self) -> str:
+        """What was used, in a line. For a stack, the range over its signals."""
+        if hasattr(self.converged, "__dask_graph__"):
+            return repr(self)
+        parts = (part for method in np.ravel(self.method) for part in method.split(" + "))
+        facts = [f"Method {' + '.join(dict.fromkeys(parts))}"]
+        figures = [("weight", self.weight, 0), ("dispersion", self.dispersion, np.inf)]
+        noises = dict.fromkeys(np.ravel(self.noise))
+        for name, usual in COUNTS.items():
+            figures.append((name, [getattr(noise, name) for noise in noises], usual))
+        for name, values, usual in figures:
+            if np.any(np.not_equal(values, usual)):
+                ends = dict.fromkeys(f"{end:.4g}" for end in (np.min(values), np.max(values)))
+                facts.append(f"{name} {' to '.join(ends)}")
+        for name, value in next(filter(None, np.ravel(self.alternative)), {}).items():
+            shown = f"{name} {value:.4g}" if name == "dispersion" else value
+            facts.append(f"excess variance taken for texture, though {shown} would fit too")
+        facts += [f"PSF {change}" for change in dict.fromkeys(np.ravel(self.psf_change)) if change]
+        if count := np.count_nonzero(self.ignored):
+            facts.append(f"{count:,} pixels ignored")
+        if np.any(self.iterations):
+            facts.append("converged" if np.all(self.converged) else "NOT converged")
+        signals = np.size(self.converged)
+        return "; ".join(facts) + (f" ({signals} separate signals)" if signals > 1 else "")
+
+
+FACTS = [attribute.name for attribute in fields(Reconstruction) if attribute.name not in MAPS]
+
+
+def stacked(
+    maps: Mapping[str, Any], parts: Sequence[Reconstruction], outer: tuple[int, ...]
+) -> Reconstruction:
+    """One result for a stack, from its joined `maps` and the results of its signals."""
+    return Reconstruction(**maps, **{name: stacked_fact(name, parts, outer) for name in FACTS})
+
+
+def stacked_fact(name: str, parts: Sequence[Reconstruction], outer: tuple[int, ...]) -> Any:
+    """An array with the attribute of each signal; of a single signal, the attribute itself."""
+    column = [getattr(part, name) for part in parts]
+    if not outer or column[0] is None:
+        return column[0]
+    return np.reshape(column, outer + np.shape(column[0]))

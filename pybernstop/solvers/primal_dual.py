@@ -1,0 +1,179 @@
+"""The solver for any operator and penalty, with a dual variable for each count."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pybernstop._checks import Floats
+from pybernstop._kernels.data_dual import ascend
+from pybernstop._threads import map_blocks, thread_spans
+from pybernstop.model.arrays import aligned, dot, from_blocks
+from pybernstop.model.negative_binomial import poisson_share
+from pybernstop.model.smoothing import box_mean
+from pybernstop.solvers.grid import schedule, sweep
+from pybernstop.solvers.iteration import Solution, WarmStart
+from pybernstop.solvers.penalties import Iterate, KernelTerm, linear_term
+from pybernstop.solvers.problem import Problem
+from pybernstop.solvers.stepping import Stages, first_precision, rounding, signal_variance
+
+_SETTLED = 2e-3  # a gap below which the image no longer changes enough to need new steps
+_BALANCE = 0.8  # of the primal step that balances the movements; the fastest on varied scenes
+
+
+class DataDual(NamedTuple):
+    """The state of the counts, as in ``src/data_terms.pxd``."""
+
+    term: KernelTerm
+    dual: Floats
+    fitted: Floats
+    variance: Floats
+
+
+class PrimalDual:
+    """Primal-dual steps that set themselves; see `stepping` for references.
+
+    The steps follow the current image. At each check their `length` is set so that the primal and
+    dual variables have about equally far to go. The counts' duals get a `data_share` of the
+    stability limit, such that they keep pace with the penalty's.
+    """
+
+    first_check, decay = 20, 12.0
+
+    def __init__(self, problem: Problem, start: Solution | None):
+        state = WarmStart() if start is None else start.state
+        self.problem = problem
+        self.length, self.data_share = math.sqrt(0.5 * state.length), state.data_share
+        image = problem.first_guess() if start is None else start.image.reshape(-1)
+        self.stages = Stages(problem, image, 1.9)
+        self._allocate(first_precision(problem), image, state)
+
+    def _allocate(self, dtype: DTypeLike, image: Floats, state: WarmStart) -> None:
+        problem, size = self.problem, self.problem.data.counts.size
+        copy = partial(aligned, dtype=dtype, workers=problem.workers)
+        self.dual = problem.penalty.dual(dtype, state.duals, problem.workers)
+        self.image, self.x_bar = copy(image.size, values=image), copy(image.size, values=None)
+        self.counts = DataDual(
+            self.stages.allocate(dtype),
+            copy(size, values=state.data_dual),
+            copy(size, values=problem.signal(self.image)),
+            copy(size, values=None),
+        )
+        self.checked = [copy(values.size, values=values) for values in self._variables]
+        self.residual = math.inf
+
+    @property
+    def _variables(self) -> list[Floats]:
+        return [self.image, self.counts.dual, *self.dual.values]
+
+    def refine(self) -> None:
+        if self.image.dtype != np.float64:
+            self._allocate(np.float64, self.image, self.warm_start())
+
+    def warm_start(self) -> WarmStart:
+        return WarmStart(self.dual.values, self.counts.dual, self.length, self.data_share)
+
+    def _choose_steps(self) -> Floats:
+        """For any positive s, steps s/Aᵀ(A s/variance) are stable; s ≈ x makes them EM's."""
+        problem, image, variance = self.problem, self.image, self.counts.variance
+        blockwise = partial(from_blocks, dtype=image.dtype, workers=problem.workers)
+        local, typical = problem.penalty.local, problem.likelihood.typical * problem.shrinkage
+        if not local:
+            image = np.full_like(image, typical)
+        elif problem.penalty.grid is not None:
+            image = box_mean(image.reshape(problem.operator.shape), 3, problem.workers).reshape(-1)
+        anchor, floor = self.stages.anchor if local else None, 0.05 * typical
+        scale = blockwise(lambda block: image[block] + floor, image.size)
+        blurred = problem.forward(scale)
+
+        def ratio(block: slice) -> Floats:
+            # Where the operator's rows sum to 1, A·image is A·scale less the floor.
+            signal = blurred[block] - floor if anchor is None else anchor[block]
+            z = np.clip(signal, 0, problem.data.upper, dtype=np.float64)
+            variance[block] = signal_variance(problem, z, block, typical, 0.05) * problem.shrinkage
+            return blurred[block] / variance[block]
+
+        back = problem.adjoint(blockwise(ratio, variance.size))
+        curvature = blockwise(lambda block: back[block] / scale[block], image.size)
+        least = 0.01 * curvature.mean() if local else curvature.max()
+        return blockwise(lambda block: 1 / np.maximum(curvature[block], least), image.size)
+
+    def advance(self, count: int) -> None:
+        if self.residual > _SETTLED:
+            self.steps = self._choose_steps()
+            self.run = self._fused() or self._by_parts()
+        self.slack = rounding(count, self.image)
+        dual, data = (1 - self.data_share) / self.length, self.length / self.data_share
+        for relaxations in self.stages(count, self.image):
+            self.run(schedule(relaxations, self.length, dual, data=data))
+
+    def _fused(self) -> Callable[[Floats], None] | None:
+        """Whole iterations in one kernel, for TV under a blur that works row by row."""
+        problem, flows = self.problem, self.dual.flows
+        if flows is None or not (filters := problem.operator.row_filters(self.image.dtype)):
+            return None
+        term, blur = linear_term(self.x_bar, problem.upper), (*filters, self.counts)
+        kernel = flows.kernel(
+            self.image, self.steps, problem.weight, x_bar=self.x_bar, term=term, blur=blur
+        )
+        return lambda coefficients: sweep(kernel, coefficients, problem.workers)
+
+    def _by_parts(self) -> Callable[[Floats], None]:
+        """Iterations that call the operator, the penalty and the data term in turn."""
+        problem = self.problem
+        iterate = Iterate(self.image, self.x_bar, aligned(self.image.size, self.image.dtype, None))
+        step = self.dual.stepper(iterate, self.steps, problem.weight, problem.upper)
+
+        def run(coefficients: Floats) -> None:
+            for primal, dual, relaxation, _, data in coefficients.tolist():
+                iterate.gradient[:] = problem.adjoint(self.counts.dual)
+                step(primal, dual, relaxation)
+                predicted = problem.forward(iterate.x_bar)
+                span = partial(ascend, self.counts, predicted, data, relaxation)
+                thread_spans(span, predicted.size, 1, problem.workers)
+
+        return run
+
+    def assess(self) -> tuple[Floats, float]:
+        counts, anchor = self.counts, self.stages.last_anchor
+
+        def gradient(block: slice) -> Floats:
+            """The likelihood's, at `fitted`. The dual is that of the convex term at the anchor."""
+            if anchor is None:
+                return counts.dual[block]
+            share = partial(poisson_share, self.problem.data[block])
+            return counts.dual[block] * (share(counts.fitted[block]) / share(anchor[block]))
+
+        tangent = counts.fitted, gradient
+        image, self.residual = self.problem.assess(
+            self.image, self.checked[0], self.slack, self.dual, self.steps, tangent
+        )
+        self._balance()
+        return image, self.residual
+
+    def _balance(self) -> None:
+        """Set the steps by how far each variable has moved since the last check."""
+
+        def moved(now: Floats, then: Floats, weigh: np.ufunc, metric: Floats) -> float:
+            def part(block: slice) -> float:
+                change = now[block] - then[block]
+                then[block] = now[block]
+                return dot(change, weigh(change, metric[block]))
+
+            return sum(map_blocks(part, now.size, self.problem.workers))
+
+        image, data, *duals = zip(self._variables, self.checked, strict=True)
+        primal = math.sqrt(moved(*image, np.divide, self.steps))
+        fit = math.sqrt(moved(*data, np.multiply, self.counts.variance))
+        energy = sum(moved(*pair, np.multiply, self.steps) for pair in duals)
+        penalty = self.problem.weight * math.sqrt(self.dual.squared_norm * energy)
+        if primal > 0 and fit > 0:
+            share = (self.data_share + min(max(fit / (fit + penalty), 0.05), 0.95)) / 2
+            balanced = _BALANCE * primal / math.sqrt(fit**2 / share + penalty**2 / (1 - share))
+            self.length *= min(max(math.sqrt(balanced / self.length), 0.25), 4)
+            self.data_share = share

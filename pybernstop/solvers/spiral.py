@@ -1,0 +1,100 @@
+"""SPIRAL, the solver that Lu and Marcia use: quadratic subproblems with Barzilai-Borwein steps.
+
+References
+----------
+Harmany, Marcia and Willett (2012), IEEE Trans. Image Process. 21, 1084.
+doi:10.1109/TIP.2011.2168410
+Barzilai and Borwein (1988), IMA J. Numer. Anal. 8, 141. doi:10.1093/imanum/8.1.141
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop._threads import check_abandoned
+from pybernstop.model.arrays import dot
+from pybernstop.solvers.iteration import Solution, WarmStart
+from pybernstop.solvers.problem import Problem
+
+_MEMORY = 10  # a step may rise to the highest of this many recent objectives
+_SUFFICIENT_DECREASE = 0.1
+_INNER_ITERATIONS = (16, 512)
+_ATTEMPTS = 60
+
+
+class Spiral:
+    """x ← argmin ½‖x − (x − ∇F/α)‖² + (weight/α)·penalty(x), with α·I standing for the Hessian.
+
+    The negative binomial term is not convex, so the Barzilai-Borwein α can be negative or far too
+    small. It is kept within a factor of its last value, and doubled until the objective falls.
+    """
+
+    first_check, decay = 20, 12.0
+
+    def __init__(self, problem: Problem, start: Solution | None):
+        self.problem, likelihood = problem, problem.likelihood
+        self.dual = problem.penalty.dual(np.float64, () if start is None else start.state.duals)
+        # The first guess explains every count, and a small share of it makes any start do so.
+        self.image = problem.first_guess()
+        if start is not None:
+            self.image = 0.999 * start.image.ravel() + 0.001 * self.image
+        self.checked, self.gradient = self.image, self._gradient(self.image)
+        self.recent = deque([problem.objective(self.image)], _MEMORY)
+        level = np.full(likelihood.counts.shape, likelihood.typical)
+        self.curvature = float(np.mean(likelihood.sensitivity / likelihood.unit_variance(level)))
+        self.inner = _INNER_ITERATIONS[0]
+
+    def refine(self) -> None:
+        """This solver always works in double precision."""
+
+    def warm_start(self) -> WarmStart:
+        return WarmStart(self.dual.values)
+
+    def _gradient(self, image: Floats) -> Floats:
+        problem = self.problem
+        return problem.adjoint(problem.data.gradient(problem.signal(image)))
+
+    def _possible(self, image: Floats) -> bool:
+        """Whether the counts could come from `image` at all."""
+        problem = self.problem
+        return bool(np.abs(problem.data.gradient(problem.signal(image))).max() < 1e20)
+
+    def advance(self, count: int) -> None:
+        for _ in range(count):
+            self._step()
+
+    def _step(self) -> None:
+        problem, curvature = self.problem, self.curvature
+        for attempt in range(_ATTEMPTS):
+            check_abandoned()
+            target, weight = self.image - self.gradient / curvature, problem.weight / curvature
+            image = self.dual.prox(target, weight, problem.upper, self.inner)
+            change, value = image - self.image, problem.objective(image)
+            distance = dot(change, change)
+            allowed = max(self.recent) - _SUFFICIENT_DECREASE * curvature * distance / 2
+            if value <= allowed and self._possible(image):
+                if attempt == 0:
+                    self.inner = max(self.inner * 7 // 8, _INNER_ITERATIONS[0])
+                break
+            curvature *= 2
+            if attempt % 4 == 3:  # the fault may lie with the inexact subproblem
+                self.inner = min(2 * self.inner, _INNER_ITERATIONS[1])
+        else:
+            return
+        gradient = self._gradient(image)
+        measured = dot(gradient - self.gradient, change) / distance if distance > 0 else curvature
+        self.curvature = min(max(measured, curvature / 100), curvature * 1e4)
+        self.image, self.gradient = image, gradient
+        self.recent.append(value)
+
+    def assess(self) -> tuple[Floats, float]:
+        problem, image = self.problem, self.image
+        earlier, self.checked = self.checked, image
+        signal = problem.signal(image)
+        gradient = problem.data.gradient(signal)
+        # Short steps would hide a long way to go, so every pixel is allowed a further 0.1%.
+        tangent = signal, lambda block: gradient[block]
+        return problem.assess(image, earlier, 1e-3, self.dual, np.ones(image.size), tangent)

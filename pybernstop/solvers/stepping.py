@@ -1,0 +1,112 @@
+"""What the two over-relaxed, diagonally preconditioned primal-dual solvers share.
+
+Steps are measured in units of each pixel's own variance, so neither the brightness of the scene
+nor the scale of the exposure or the operator changes the course of a solve.
+
+References
+----------
+Chambolle and Pock (2011), J. Math. Imaging Vis. 40, 120. doi:10.1007/s10851-010-0251-1
+Pock and Chambolle (2011), ICCV, 1762. doi:10.1109/ICCV.2011.6126441
+Condat (2013), J. Optim. Theory Appl. 158, 460. doi:10.1007/s10957-012-0245-9
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pybernstop._checks import Floats
+from pybernstop._threads import map_blocks
+from pybernstop.model.arrays import aligned, as_field, from_blocks
+from pybernstop.solvers.penalties import KernelTerm
+from pybernstop.solvers.problem import Problem
+
+
+def signal_variance(
+    problem: Problem, signal: Floats, block: slice, typical: float, floor: float
+) -> Floats:
+    """The variance of each count's own estimate, kept from 0 by a `floor` share of `typical`."""
+    data = problem.data[block]
+    sensitivity = np.maximum(data.sensitivity, 0.3 * problem.mean_sensitivity)
+    return np.asarray(data.unit_variance((signal + floor * typical) / (1 + floor)) / sensitivity)
+
+
+def first_precision(problem: Problem) -> DTypeLike:
+    """Single precision, unless the noise or the penalty is too fine for it to resolve."""
+    strength = problem.weight / problem.mean_sensitivity
+    moderate = strength == 0 or 1e-9 < strength < 1e9
+    return np.float32 if moderate and problem.likelihood.counts.max() < 1e5 else np.float64
+
+
+def rounding(iterations: int, image: Floats) -> float:
+    """The relative movement that so many `iterations` can lose to rounding."""
+    return iterations * float(np.finfo(image.dtype).eps) / 8
+
+
+class Stages:
+    """Splits iterations into stages that each work on one convex data term.
+
+    A negative binomial term is not convex. It is replaced by the convex one that touches it at an
+    `anchor`, which moves between stages. The anchor trails the signal: if it followed every swing,
+    a pixel that passed near 0 would come back with a thousand times its proper weight.
+    """
+
+    term: KernelTerm
+
+    def __init__(self, problem: Problem, image: Floats, relaxation: float):
+        self.problem, self.relaxation = problem, relaxation
+        self.anchor = self.last_anchor = None if problem.convex else problem.signal(image)
+
+    def allocate(self, dtype: DTypeLike) -> KernelTerm:
+        """The term for the kernels. Its arrays are updated in place when the anchor moves."""
+        data, size = self.problem.data, self.problem.data.counts.size
+        empty, first = partial(aligned, size, dtype, None), self._coefficients(slice(0, 2))[1]
+        # Constant fields never leave the cache.
+        exposure = empty() if any(first.strides) else as_field(first[0], size, dtype)
+        offset = empty() if np.any(data.background) else as_field(0, size, dtype)
+        self.term = KernelTerm(data.kind, empty(), exposure, offset, data.upper)
+        self._fill()
+        return self.term
+
+    def _coefficients(self, block: slice) -> tuple[Floats, Floats, float | Floats]:
+        data = self.problem.data[block]
+        return (data if self.anchor is None else data.convexified(self.anchor[block])).coefficients
+
+    def _fill(self) -> None:
+        size = self.problem.data.counts.size
+
+        def fill(block: slice) -> None:
+            for field, values in zip(self.term[1:4], self._coefficients(block), strict=True):
+                if field.size == size:
+                    field[block] = values
+
+        map_blocks(fill, size, self.problem.workers)
+
+    def __call__(self, count: int, image: Floats) -> Iterator[Floats]:
+        """The relaxation of each iteration, stage by stage, while the caller updates `image`.
+
+        A stage ends on a plain step, which makes the iterate feasible and its zeros exact again.
+        """
+        length = 256 if self.anchor is None else 20
+        for done in range(0, count, length):
+            stage = np.full(min(length, count - done), self.relaxation)
+            stage[-1] = 1
+            yield stage
+            if self.anchor is not None:
+                self._move(self.anchor, self.problem.forward(image))
+
+    def _move(self, anchor: Floats, signal: Floats) -> None:
+        """Go two thirds of the way, and no further than halves or doubles 1/(1 + μ/r)."""
+
+        def moved(block: slice) -> Floats:
+            data, old = self.problem.data[block], anchor[block]
+            limit = (data.dispersion + data.baseline) / np.maximum(data.exposure, 1e-30) + old
+            step: Floats = np.clip((np.maximum(signal[block], 0) - old) / 1.5, -limit / 2, limit)
+            return old + step
+
+        self.last_anchor = anchor
+        self.anchor = from_blocks(moved, anchor.size, np.float64, self.problem.workers)
+        self._fill()
