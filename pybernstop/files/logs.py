@@ -1,17 +1,18 @@
-"""Damage that a library only logs."""
+"""Turning what a library logs into errors and warnings."""
 
 from __future__ import annotations
 
 import logging
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pybernstop._warnings import warn
+
 
 @contextmanager
-def damage_refused(library: str) -> Iterator[None]:
-    """Raise the errors that `library` logs while it reads on, and warn of its warnings."""
+def raise_logged_errors(library: str) -> Iterator[None]:
+    """Raise an error if `library` logs one within the block, and pass on its warnings."""
     logger, records = logging.getLogger(library), list[logging.LogRecord]()
 
     def divert(record: logging.LogRecord) -> bool:
@@ -30,4 +31,4 @@ def damage_refused(library: str) -> Iterator[None]:
         if record.levelno >= logging.ERROR:
             raise ValueError(f"it is truncated or damaged ({record.getMessage()})")
     for record in records:
-        warnings.warn(record.getMessage(), stacklevel=1)
+        warn(record.getMessage())

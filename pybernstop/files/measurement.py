@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -19,7 +19,7 @@ from pybernstop.inputs.axes import UNKNOWN, image_axes
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Steps: TypeAlias = Mapping[str, tuple[float, str]]
 
-COLOUR = (
+COLOUR_REFUSAL = (
     "it is a colour image, whose values are not counts; export the raw data as greyscale, or as a "
     "stack of channels"
 )
@@ -38,8 +38,12 @@ class Calibration:
         The size and the unit of one step along each of X, Y, Z, T and H that is known.
     channels
         The name of each channel, if the file gives them.
-    header
-        The cards of a FITS header, with the world coordinates, for ``Header.fromstring``.
+    colours, display
+        How a viewer shows the channels: a lookup table for each, as 256 bytes of red, then of green
+        and of blue; and ImageJ's mode, such as ``"composite"``.
+    header, tables
+        The cards of a FITS header, with the world coordinates, for ``Header.fromstring``; and the
+        extensions that those refer to, such as tables of distortion, for ``HDUList.fromstring``.
 
     Examples
     --------
@@ -50,7 +54,10 @@ class Calibration:
     axes: str = ""
     steps: Steps = field(default_factory=dict)
     channels: tuple[str, ...] = field(default=(), kw_only=True)
+    colours: tuple[bytes, ...] = field(default=(), kw_only=True)
+    display: str = field(default="", kw_only=True)
     header: str = field(default="", kw_only=True)
+    tables: bytes = field(default=b"", kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.axes, str):
@@ -70,7 +77,13 @@ class Calibration:
         return f"Calibration({', '.join(parts)})"
 
     def without(self, axis: str) -> Calibration:
-        """The calibration of the array once `axis`, such as ``"H"``, is summed away."""
+        """The calibration of the array once `axis`, such as ``"H"``, is summed away.
+
+        Returns
+        -------
+        Calibration
+            A copy that has neither the axis nor its step.
+        """
         steps = {name: step for name, step in self.steps.items() if name != axis}
         return replace(self, axes=self.axes.replace(axis, ""), steps=steps)
 
@@ -79,6 +92,11 @@ class Calibration:
 
         They are Y and X. For a `volume` they are joined by Z, or else by T, if its step is known:
         programs label any stack Z, even one of unrelated images.
+
+        Returns
+        -------
+        tuple of int or None
+            The positions of the axes in the array.
 
         Examples
         --------
@@ -139,5 +157,15 @@ Entries: TypeAlias = dict[str, Entry]
 
 
 def known_steps(steps: Steps) -> Steps:
-    """The steps that a file really gives: it writes 0 for unknown, and a sign for a direction."""
+    """The positive steps. In files, 0 means unknown and a sign gives the direction."""
     return {axis: (abs(n), unit) for axis, (n, unit) in steps.items() if 0 < abs(n) < math.inf}
+
+
+def lookup_table(colour: Iterable[int]) -> bytes:
+    """The table that runs from black to a `colour`, given as red, green and blue from 0 to 255."""
+    return bytes(level * part // 255 for part in colour for level in range(256))
+
+
+def brightest_colour(table: bytes) -> bytes:
+    """The red, green and blue at the top of a lookup `table`."""
+    return table[255::256]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +18,8 @@ from pybernstop.acquisition import checkpoint
 from pybernstop.files.measurement import Calibration, Entries, Entry, Measurement
 
 _CALIBRATION = "calibration.json"
+_FIELDS = ("axes", "steps", "channels", "header")
+_TABLES = "tables.fits"
 _VERSION = 2  # version 1 had no number, channels or header
 # The archives that keep a background with their counts, and the latest version of each.
 _VERSIONS = {"pybernstop counts": 2, checkpoint.FORMAT: checkpoint.VERSION}
@@ -27,7 +29,7 @@ _MAX_CALIBRATION_BYTES = 2**22
 @contextmanager
 def open_npy(path: Path) -> Iterator[Entries]:
     """The file's one array, if it holds numbers."""
-    yield _entries({"array": lambda: path.open("rb")}, Calibration())
+    yield _list_arrays({"array": lambda: path.open("rb")}, Calibration())
 
 
 @contextmanager
@@ -39,17 +41,20 @@ def open_npz(path: Path) -> Iterator[Entries]:
         names, calibration = archive.namelist(), Calibration()
         if _CALIBRATION in names:
             with archive.open(_CALIBRATION) as stream:
-                calibration = _calibration(json.loads(stream.read(_MAX_CALIBRATION_BYTES)))
+                fields = json.loads(stream.read(_MAX_CALIBRATION_BYTES))
+            _check_version(fields.pop("version", 1), _VERSION)
+            tables = archive.read(_TABLES) if _TABLES in names else b""
+            calibration = Calibration(**fields, tables=tables)
         members = {n[:-4]: partial(archive.open, n) for n in names if n.endswith(".npy")}
-        entries = _entries(members, calibration)
+        entries = _list_arrays(members, calibration)
         if {"format", "version", "counts", "background"} <= members.keys():
             with members["format"]() as stream:
                 latest = _VERSIONS.get(str(npy_format.read_array(stream, allow_pickle=False)))
             if latest:  # in other people's archives, "background" could mean anything
                 _check_version(entries["version"].load().values.item(), latest)
-                counts, stray = entries["counts"], entries["background"]
+                counts, background = entries["counts"], entries["background"]
                 entries["counts"] = counts._replace(
-                    load=lambda: replace(counts.load(), background=stray.load().values)
+                    load=lambda: replace(counts.load(), background=background.load().values)
                 )
         yield entries
 
@@ -69,7 +74,10 @@ def write_npz(
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
         if calibration != Calibration():
-            archive.writestr(_CALIBRATION, json.dumps({"version": _VERSION, **asdict(calibration)}))
+            fields = {name: vars(calibration)[name] for name in _FIELDS}
+            archive.writestr(_CALIBRATION, json.dumps({"version": _VERSION, **fields}))
+        if calibration.tables:
+            archive.writestr(_TABLES, calibration.tables)
 
 
 def _check_version(version: int, latest: int) -> None:
@@ -77,12 +85,9 @@ def _check_version(version: int, latest: int) -> None:
         raise ValueError("it was written by a newer pybernstop: upgrade to read it")
 
 
-def _calibration(fields: dict[str, Any]) -> Calibration:
-    _check_version(fields.pop("version", 1), _VERSION)
-    return Calibration(**fields)
-
-
-def _entries(members: Mapping[str, Callable[[], IO[bytes]]], calibration: Calibration) -> Entries:
+def _list_arrays(
+    members: Mapping[str, Callable[[], IO[bytes]]], calibration: Calibration
+) -> Entries:
     def load(name: str) -> Measurement:
         with members[name]() as stream:
             return Measurement(npy_format.read_array(stream, allow_pickle=False), None, calibration)

@@ -47,17 +47,19 @@ def open_image(path: Path) -> Iterator[T3Image]:
         markers = [tags.get(f"ImgHdr_{name}", 1) for name in ("LineStart", "LineStop", "Frame")]
         if not all(0 <= marker <= _MARKER_BITS for marker in markers):
             raise ValueError(f"its header is damaged: it numbers its markers {markers}")
-        held = (path.stat().st_size - file.record_offset) // 4
-        if held < file.number_records or not held:
-            raise ValueError(f"it is truncated: it has {held:,} of {file.number_records:,} records")
+        stored = (path.stat().st_size - file.record_offset) // 4
+        if stored < file.number_records or not stored:
+            raise ValueError(
+                f"it is truncated: it has {stored:,} of {file.number_records:,} records"
+            )
         yield T3Image(file, path)
 
 
 class T3Image:
     """An open image. Frames are summed; several detectors, and several planes, make leading axes.
 
-    ptufile decodes the records. Its own images would hold all of them in memory, and would follow
-    the header where that disagrees with the markers.
+    ptufile decodes the records. Its images are not used, because they need all records in memory
+    and follow the header even where the markers disagree with it.
     """
 
     def __init__(self, file: Any, path: Path):
@@ -67,7 +69,7 @@ class T3Image:
         _check_shape(shape)
         masks = file.line_start_mask, file.line_stop_mask, file.frame_change_mask
         pieces, channels = [], set[Any]()
-        for times, events in self._events():
+        for times, events in self._decode_events():
             pieces.append([times[events["marker"] & mask > 0] for mask in masks])
             channels |= set(np.flatnonzero(np.bincount(events["channel"].view(np.uint8))[:128]))
         starts, stops, frames = map(np.concatenate, zip(*pieces, strict=True))
@@ -79,7 +81,7 @@ class T3Image:
         self.shape = tuple(self._sizes.values())
         self._flat = len(self.channels), len(self.raster.visits), shape[2]
         _check_shape(self.shape)
-        self._factor, self.bins = _rebinning(file.global_resolution, file.tcspc_resolution)
+        self._factor, self.bins = _choose_binning(file.global_resolution, file.tcspc_resolution)
 
     def photons(self, *, by_frame: bool = False) -> Measurement:
         """Every photon of the complete frames, whatever its delay."""
@@ -88,7 +90,10 @@ class T3Image:
         for visit, pixel, _ in self._complete_frames():
             np.add.at(photons.ravel(), visit % frames * photons[0].size + pixel, np.uint32(1))
         photons = photons.reshape(frames, *self.shape)
-        return self._measurement(photons if by_frame else photons[0], "T" * by_frame)
+        if by_frame:
+            interval = self.raster.interval * self.file.global_resolution
+            return self._calibrate(photons, "T", interval=interval)
+        return self._calibrate(photons[0])
 
     def histograms(self) -> Measurement:
         """The delays of those photons, in at most `MAX_BINS` bins that make up one period."""
@@ -104,39 +109,43 @@ class T3Image:
 
     def counts(self) -> Measurement:
         """The pulses with a detection, and their trials; or, if pulses are unknown, the photons."""
-        counts, doubt = self._detections
-        if doubt:
+        counts, fault = self._detections
+        if fault:
             return self.photons()
         trials = np.tile(self.raster.trials(), (len(self.channels), 1)).reshape(self.shape)
-        return self._measurement(counts.reshape(self.shape), trials=trials)
+        return self._calibrate(counts.reshape(self.shape), trials=trials)
 
     def pulses(self, max_pulses: int) -> Measurement:
         """Whether each pulse gave a detection, for as many pulses as every pixel received."""
-        if doubt := self._detections[1]:
-            raise ValueError(f"it cannot be replayed, because {doubt}")
+        if fault := self._detections[1]:
+            raise ValueError(f"it cannot be replayed, because {fault}")
         dwell, visits = int(self.raster.spans.min()) // self.shape[-1], self.raster.visits
         if not visits.all():
             raise ValueError(f"it cannot be replayed: row {visits.argmin()} was never scanned")
         length = min(dwell * int(visits.min()), max_pulses)
         check_size("the record of pulses", (length, *self.shape))
         frames = np.zeros((length, *self._flat), bool)
-        for channel, places, _, _ in self._photons():
+        for channel, places, _, _ in self._place_photons():
             pulse = self.raster.visit[places.line] * dwell + places.pulse
             kept = (places.pulse < dwell) & (pulse < length)
             frames[pulse[kept], channel, places.row[kept], places.column[kept]] = True
-        return self._measurement(frames.reshape(length, *self.shape), "T")
+        return self._calibrate(frames.reshape(length, *self.shape), "T")
 
-    def _measurement(self, values: Any, outer: str = "", trials: Any = None) -> Measurement:
+    def _calibrate(
+        self, values: Any, outer: str = "", trials: Any = None, interval: float = 0.0
+    ) -> Measurement:
+        """The values with their axes, after an `outer` one, and a frame's `interval` in seconds."""
         axes, tags = outer + "".join(self._sizes), self.file.tags
         sizes = {axis: tags.get("ImgHdr_PixResol" + axis.strip("YX"), 0) for axis in "ZYX"}
-        steps = known_steps({axis: (size, "µm") for axis, size in sizes.items() if axis in axes})
-        return Measurement(values, trials, Calibration(axes, steps))
+        steps = {axis: (size, "µm") for axis, size in sizes.items() if axis in axes}
+        steps["T"] = interval, "s"
+        return Measurement(values, trials, Calibration(axes, known_steps(steps)))
 
-    def _events(self) -> Iterator[tuple[Integers, Any]]:
+    def _decode_events(self) -> Iterator[tuple[Integers, Any]]:
         """The pulse numbers and the decoded records, a piece at a time."""
         total, previous = self.file.number_records, 0
         for start in range(0, total, _CHUNK):
-            # The decoder's clock restarts with each piece; one shared record sets it right.
+            # Decoded times restart with each piece, so pieces share one record to align them.
             shared = min(start, 1)
             offset = self.file.record_offset + 4 * (start - shared)
             count = min(_CHUNK, total - start) + shared
@@ -146,10 +155,10 @@ class T3Image:
             previous = times[-1]
             yield times[shared:], events[shared:]
 
-    def _photons(self) -> Iterator[tuple[int, Places, Any, Integers]]:
-        """A detector, its photons' places, whether each is its pulse's first, and their delays."""
+    def _place_photons(self) -> Iterator[tuple[int, Places, Any, Integers]]:
+        """A detector, its photons' places, which are first in their pulse, and their delays."""
         latest = [-1] * len(self.channels)
-        for times, events in self._events():
+        for times, events in self._decode_events():
             for index, channel in enumerate(self.channels):
                 if (own := np.flatnonzero(events["channel"] == channel)).size:
                     arrivals = times[own]
@@ -159,27 +168,27 @@ class T3Image:
 
     def _complete_frames(self) -> Iterator[tuple[Integers, Integers, Integers]]:
         """The frame, the flat index of the pixel, and the delay of each photon in them."""
-        for channel, places, _, delay in self._photons():
+        for channel, places, _, delay in self._place_photons():
             visit = self.raster.visit[places.line]
-            kept, pixel = visit < self.raster.complete, self._pixels(channel, places)
+            kept, pixel = visit < self.raster.complete, self._index_pixels(channel, places)
             yield visit[kept], pixel[kept], delay[kept]
 
-    def _pixels(self, channel: int, places: Places) -> Integers:
+    def _index_pixels(self, channel: int, places: Places) -> Integers:
         return (channel * self._flat[1] + places.row) * self._flat[2] + places.column
 
     @cached_property
     def _detections(self) -> tuple[Integers, str | None]:
-        """The pulses with a detection in each pixel, and any reason not to believe in them."""
+        """The pulses with a detection in each pixel, and the reason if pulses are unknown."""
         counts, repeats = np.zeros(self._flat, np.int64), np.zeros(self._flat, np.int64)
         if self.file.is_sinusoidal or self.raster.spans.min() < self.shape[-1]:
             return counts, "its pixels do not each have a steady dwell of one pulse or more"
         pulse_sum = 0
-        for channel, places, first, _ in self._photons():
-            pixel = self._pixels(channel, places)
+        for channel, places, first, _ in self._place_photons():
+            pixel = self._index_pixels(channel, places)
             np.add.at(counts.ravel(), pixel[first], 1)
             np.add.at(repeats.ravel(), pixel[~first], 1)
             pulse_sum += int(places.pulse[first].sum())
-        return counts, _doubt(counts, repeats, self.raster, pulse_sum)
+        return counts, _find_false_pulses(counts, repeats, self.raster, pulse_sum)
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:
@@ -188,11 +197,12 @@ def _check_shape(shape: tuple[int, ...]) -> None:
         raise ValueError(f"its shape is {shape}, more than the limit of {MAX_SIDE:,} a side")
 
 
-def _rebinning(period: float, resolution: float) -> tuple[int, int]:
+def _choose_binning(period: float, resolution: float) -> tuple[int, int]:
     """How many of the instrument's bins to join, and how many joined bins make a period.
 
-    Each joins as many, or the decay would ripple. Of the smallest factors, the one that leaves
-    least of the period over is taken; photons in what is left wrap around.
+    All joined bins are equally wide, because unequal ones would put a ripple on the decay. Among
+    the smallest factors, the one that divides the period most nearly is taken. Photons in the
+    remainder wrap around.
     """
     native = period / resolution if resolution > 0 else 1
     least = max(math.ceil(round(native) / MAX_BINS), 1)
@@ -201,10 +211,13 @@ def _rebinning(period: float, resolution: float) -> tuple[int, int]:
     return factor, max(round(native / factor), 1)
 
 
-def _doubt(counts: Integers, repeats: Integers, raster: Raster, pulse_sum: int) -> str | None:
-    """Why the pulse indices cannot be real. Converters make them up, in one of two ways.
+def _find_false_pulses(
+    counts: Integers, repeats: Integers, raster: Raster, pulse_sum: int
+) -> str | None:
+    """Why the pulse indices cannot be real, or None if they can.
 
-    The margins are wide enough for afterpulsing, and for brightness that varies within a pixel.
+    File converters that invent the indices put all photons of a pixel in one pulse, or in its first
+    pulses. The margins allow for afterpulsing, and for brightness that varies within a pixel.
     """
     photons, trials = counts + repeats, np.maximum(raster.trials(), 1)
     by_chance = (photons - trials * (1 - (1 - 1 / trials) ** photons)).sum()

@@ -13,7 +13,7 @@ from pybernstop._checks import Integers
 class Places(NamedTuple):
     """Where photons fell, and the pulse of each within that visit to its pixel."""
 
-    photon: Integers  # which of those that were given; some come between lines
+    photon: Integers  # the index among the given photons, some of which came between lines
     line: Integers
     row: Integers
     column: Integers
@@ -23,25 +23,29 @@ class Places(NamedTuple):
 class Raster:
     """The lines of a scan. All times are numbers of laser pulses.
 
-    The markers overrule the header, whose dwell is rounded and whose height may be wrong.
+    The lines are taken from the markers, because the header's dwell is rounded and its height may
+    be wrong.
 
     Parameters
     ----------
     markers
-        The times of those that begin lines, of those that end lines and of those that part frames.
+        The times of the line-start, line-stop and frame markers.
     shape
         The planes, rows and columns in the header. Frames go through the planes in turn.
     bidirectional
         Whether odd rows run from right to left.
     sine
-        The share of its amplitude that a resonant mirror uses; 0 for a steady speed.
+        The fraction of its amplitude that a resonant mirror uses; 0 for a steady speed.
 
     Attributes
     ----------
     spans, visit
-        Each line's pulses, and how often its row was scanned before. Rows count on through planes.
+        Each line's pulses, and how often its row was scanned before. The rows of all planes are
+        numbered in one sequence.
     visits, complete
         How often each row was scanned, and the number of complete frames or volumes (at least 1).
+    interval
+        The pulses from the start of one frame or volume to that of the next, or else its duration.
     """
 
     def __init__(
@@ -61,17 +65,20 @@ class Raster:
         typical = int(np.median(spans))
         spans = np.where(abs(spans - typical) <= 0.1 * typical, spans, typical)
         spans[:-1] = np.minimum(spans[:-1], np.diff(starts).clip(1))
-        rows, usual = _rows(starts, frames, height)
+        rows, usual = _assign_rows(starts, frames, height)
         frame = np.cumsum(rows == 0) - 1
         lengths, height = np.bincount(frame), max(height, int(rows.max()) + 1)
-        late = int(lengths[0] < usual and planes == 1)  # recording began at an unknown row
-        self.complete = max((len(lengths) - late - int(lengths[-1] < usual)) // planes, 1)
-        kept = frame >= late
+        partial_start = int(lengths[0] < usual and planes == 1)  # recording began at an unknown row
+        self.complete = max((len(lengths) - partial_start - int(lengths[-1] < usual)) // planes, 1)
+        kept = frame >= partial_start
         self.shape, self._sine = (planes, height, width), sine
         self._starts, self.spans = starts[kept], spans[kept]
         self._rows = (frame % planes * height + rows)[kept]
-        self.visit = _rank(self._rows)
+        self.visit = _count_earlier(self._rows)
         self.visits = np.bincount(self._rows, minlength=planes * height)
+        firsts = self._starts[self._rows == 0]
+        duration = self._starts[-1] + self.spans[-1] - self._starts[0]
+        self.interval = float(np.median(np.diff(firsts)) if len(firsts) > 1 else duration)
         self._reversed = np.tile(np.arange(height) % 2 > 0, planes) & bidirectional
 
     def trials(self) -> Integers:
@@ -88,22 +95,24 @@ class Raster:
         first, last = np.searchsorted(self._starts, times[[0, -1]], "right")
         lines, width = np.arange(max(first - 1, 0), last), self.shape[2]
         begin = np.searchsorted(times, self._starts[lines])
-        held = np.searchsorted(times, self._starts[lines] + self.spans[lines]) - begin
-        inside = np.arange(held.sum()) + np.repeat(begin - (np.cumsum(held) - held), held)
-        line = np.repeat(lines, held)
+        in_line = np.searchsorted(times, self._starts[lines] + self.spans[lines]) - begin
+        inside = np.arange(in_line.sum()) + np.repeat(
+            begin - (np.cumsum(in_line) - in_line), in_line
+        )
+        line = np.repeat(lines, in_line)
         row, span, offset = self._rows[line], self.spans[line], times[inside] - self._starts[line]
         column, excess = np.divmod(offset * width, span)
         if self._sine:
-            swing = np.sin((2 * offset / span - 1) * math.asin(self._sine)) / self._sine
-            column = ((swing + 1) * width / 2).astype(np.int64).clip(0, width - 1)
+            position = np.sin((2 * offset / span - 1) * math.asin(self._sine)) / self._sine
+            column = ((position + 1) * width / 2).astype(np.int64).clip(0, width - 1)
         np.subtract(width - 1, column, out=column, where=self._reversed[row])
         return Places(inside, line, row, column, excess // width)
 
 
-def _rows(starts: Integers, frames: Integers, height: int) -> tuple[Integers, int]:
+def _assign_rows(starts: Integers, frames: Integers, height: int) -> tuple[Integers, int]:
     """The row of each line, and the number of lines that a complete frame has."""
     frame = np.searchsorted(frames, starts, "right")
-    rows, lengths = _rank(frame), np.unique(frame, return_counts=True)[1]
+    rows, lengths = _count_earlier(frame), np.unique(frame, return_counts=True)[1]
     usual = int(np.median(lengths[1:-1]) if len(lengths) > 2 else lengths.max())
     # Twice the lines of a frame, without a marker between them, are two frames.
     period = max(height, usual) if frames.size else height
@@ -111,7 +120,7 @@ def _rows(starts: Integers, frames: Integers, height: int) -> tuple[Integers, in
     return rows, min(usual, int(rows.max()) + 1)
 
 
-def _rank(keys: Integers) -> Integers:
+def _count_earlier(keys: Integers) -> Integers:
     """For each key, how many equal ones come before it."""
     order = np.argsort(keys, kind="stable")
     rank = np.empty_like(order)

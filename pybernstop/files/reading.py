@@ -52,6 +52,11 @@ def read(path: PathLike, name: str | None = None) -> Measurement:
         arrival times of a PTU or SDT file, with their `period`; of a file that has no array of this
         name, it gives the one that needs no name.
 
+    Returns
+    -------
+    Measurement
+        The values as they were stored, with their trials, axes and pixel size.
+
     Raises
     ------
     ValueError
@@ -68,16 +73,16 @@ def read(path: PathLike, name: str | None = None) -> Measurement:
     >>> scan.values, scan.trials
     (array([[0, 3]]), array([[9, 5]]))
     """
-    with _reading(path) as file, FORMATS[file.suffix.lower()](file) as entries:
+    with _explain_errors(path) as file, FORMATS[file.suffix.lower()](file) as entries:
         if name is None or (name == "histograms" and name not in entries):
             paired = {"counts", "trials"} <= entries.keys()
             name = "counts" if paired else _DEFAULTS.get(file.suffix.lower())
-        name = _pick(entries, name, file)
+        name = _pick_name(entries, name, file)
         found = _load(entries, name)
         if name.rpartition("/")[2] == "counts" and (partner := name[:-6] + "trials") in entries:
             trials = _load(entries, partner)
             found = replace(found, trials=trials.values, sources=found.sources + trials.sources)
-        return _from(file, found)
+        return _add_source(file, found)
 
 
 def read_pulses(
@@ -92,6 +97,11 @@ def read_pulses(
         ``n_trials``; or any array that `read` reads.
     max_pulses
         Keep only the first pulses, such as a rule's `max_trials`, to save memory.
+
+    Returns
+    -------
+    Measurement
+        Its `values` say, for each pulse and pixel, whether there was a detection.
 
     Raises
     ------
@@ -109,22 +119,22 @@ def read_pulses(
     [1, 2]
     """
     most = MAX_COUNT if max_pulses is None else as_whole("max_pulses", max_pulses, least=1)
-    with _reading(path) as file:
+    with _explain_errors(path) as file:
         if file.suffix.lower() == ".ptu":
             if name is not None:
                 raise ValueError(f"it has one record of pulses: leave out the name {name!r}")
             with open_image(file) as image:
-                return _from(file, image.pulses(most))
+                return _add_source(file, image.pulses(most))
         with FORMATS[file.suffix.lower()](file) as entries:
             if name in (None, "bits") and {"bits", "n_trials"} <= entries.keys():
-                return _from(file, _unpack(entries, most))
-            found = _load(entries, _pick(entries, name, file))
-            return _from(file, replace(found, values=np.atleast_1d(found.values)[:most]))
+                return _add_source(file, _unpack(entries, most))
+            found = _load(entries, _pick_name(entries, name, file))
+            return _add_source(file, replace(found, values=np.atleast_1d(found.values)[:most]))
 
 
 @contextmanager
-def _reading(path: PathLike) -> Iterator[Path]:
-    """The path of a file in a known format. Whatever goes wrong in reading it names the file."""
+def _explain_errors(path: PathLike) -> Iterator[Path]:
+    """Check that the file exists in a known format, and add its name to any error in the block."""
     file = Path(path)
     if not file.is_file():
         raise FileNotFoundError(f"cannot read {path}: there is no such file")
@@ -142,7 +152,7 @@ def _reading(path: PathLike) -> Iterator[Path]:
         ) from error
 
 
-def _pick(entries: Entries, name: str | None, file: Path) -> str:
+def _pick_name(entries: Entries, name: str | None, file: Path) -> str:
     if not entries:
         raise ValueError("it holds no array of real numbers")
     first = next(iter(entries))
@@ -178,6 +188,6 @@ def _unpack(entries: Entries, most: int) -> Measurement:
     return Measurement(np.unpackbits(bits, axis=0, count=pulses).view(bool))
 
 
-def _from(file: Path, found: Measurement) -> Measurement:
+def _add_source(file: Path, found: Measurement) -> Measurement:
     sources = map(Path.resolve, (file, *found.sources))
     return replace(found, sources=tuple(dict.fromkeys(sources)))

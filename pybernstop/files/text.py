@@ -50,8 +50,10 @@ def parse(text: str) -> Floats:
         raise ValueError(f"it has more than the limit of {MAX_LINES:,} lines for text; use .npy")
     numbered = enumerate(text.replace("−", "-").split("\n"), 1)
     lines = {number: line for number, line in numbered if not _BLANK_OR_COMMENT.match(line)}
-    mark, margin, width = _layout([*lines.values()][-9:])
-    rows = {n: _tabbed(line, mark).removeprefix("\t" * margin) for n, line in lines.items()}
+    separator, margin, width = _find_layout([*lines.values()][-9:])
+    rows = {
+        n: _join_with_tabs(line, separator).removeprefix("\t" * margin) for n, line in lines.items()
+    }
     header: list[str] = []
     for number, row in [*rows.items()]:
         if not _is_heading(row.split("\t"), width):
@@ -59,57 +61,59 @@ def parse(text: str) -> Floats:
         header, top = rows.pop(number).split("\t"), number
     if not rows:
         raise ValueError("it holds no rows of numbers")
-    if mark != " " and width < len(header) <= lines[min(rows)].count(mark) + 1 - margin:
+    if separator != " " and width < len(header) <= lines[min(rows)].count(separator) + 1 - margin:
         raise ValueError(f"the column {header[width]!r} (line {top}) is empty")
     # pandas, R and ImageJ leave the corner empty above a column of row labels.
-    cornered = len(header) == width > 1 and not header[0]
-    labelled = cornered or (width > 1 and all(_WORD.match(r.split("\t")[0]) for r in rows.values()))
+    empty_corner = len(header) == width > 1 and not header[0]
+    labelled = empty_corner or (
+        width > 1 and all(_WORD.match(r.split("\t")[0]) for r in rows.values())
+    )
     if labelled:
         rows = {number: row.partition("\t")[2] for number, row in rows.items()}
-    matrix = _numbers(rows, width - labelled, mark, margin + labelled + 1)
+    matrix = _parse_numbers(rows, width - labelled, separator, margin + labelled + 1)
     if {"x", "y"} <= {name.lower() for name in header} or _lists_pixels(matrix):
         raise ValueError("it lists pixels by their x and y; save the image itself as a matrix")
-    if not cornered:
+    if not empty_corner:
         _refuse_index(matrix, f"the first row (line {min(rows)})")
     if not labelled:
         _refuse_index(matrix.T, "the first column")
     return matrix
 
 
-def _tabbed(line: str, mark: str) -> str:
+def _join_with_tabs(line: str, separator: str) -> str:
     """The cells of a line between single tabs, without the empty ones at its end."""
-    if mark == " ":
+    if separator == " ":
         return "\t".join(line.replace('"', " ").split())
-    cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     return "\t".join(map(str.strip, cells)).rstrip()
 
 
-def _layout(last: list[str]) -> tuple[str, int, int]:
+def _find_layout(last: list[str]) -> tuple[str, int, int]:
     """The separator, the empty columns on the left and the width that the `last` lines agree on."""
-    marks = (next((mark for mark in ";\t|," if mark in line.strip()), " ") for line in last)
-    split = [(mark, _tabbed(line, mark)) for mark, line in zip(marks, last, strict=True)]
-    rows = [(mark, row) for mark, row in split if any(map(_NUMBER.fullmatch, row.split("\t")))]
+    signs = (next((sign for sign in ";\t|," if sign in line.strip()), " ") for line in last)
+    split = [(sign, _join_with_tabs(line, sign)) for sign, line in zip(signs, last, strict=True)]
+    rows = [(sign, row) for sign, row in split if any(map(_NUMBER.fullmatch, row.split("\t")))]
     if not rows:
         raise ValueError("it does not end in numbers, or it is empty")
-    mark, tabs = mode((mark, row.count("\t")) for mark, row in reversed(rows))
+    separator, tabs = mode((sign, row.count("\t")) for sign, row in reversed(rows))
     margin = min(len(row) - len(row.lstrip("\t")) for _, row in rows)
-    return mark, margin, tabs + 1 - margin
+    return separator, margin, tabs + 1 - margin
 
 
 def _is_heading(cells: list[str], width: int) -> bool:
-    """Names, column numbers or a title with a number or two, but never a row with a faulty cell."""
+    """Whether a row is a header, a title or a rule, and not a row of data with a faulty cell."""
     tokens = re.findall(r'[^\s,;|"]+', " ".join(cells))
     if not any(map(_WORD.match, tokens)):
-        counted = ([str(start + n) for n in range(width - 1)] for start in (0, 1))
-        ruled = len(cells) != width and not re.search(r"[\w?]", "".join(cells))
-        return ruled or (not cells[0] and cells[1:] in counted)
+        column_numbers = ([str(start + n) for n in range(width - 1)] for start in (0, 1))
+        is_rule = len(cells) != width and not re.search(r"[\w?]", "".join(cells))
+        return is_rule or (not cells[0] and cells[1:] in column_numbers)
     numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
     return numbers == 0 or (len(cells) != width and 2 * numbers <= len(cells) + 1)
 
 
-def _numbers(rows: dict[int, str], width: int, mark: str, first_column: int) -> Floats:
+def _parse_numbers(rows: dict[int, str], width: int, separator: str, first_column: int) -> Floats:
     """The cells as numbers, or an error that names the first faulty one."""
-    decimal = _decimal_mark(rows, mark)
+    decimal = _find_decimal_sign(rows, separator)
     with suppress(ValueError):
         if all(rows.values()):  # loadtxt would pass over an empty one
             plain = (row.replace(decimal, ".") for row in rows.values())
@@ -124,8 +128,8 @@ def _numbers(rows: dict[int, str], width: int, mark: str, first_column: int) -> 
     raise ValueError("it holds a cell that is not a plain number")
 
 
-def _decimal_mark(rows: dict[int, str], mark: str) -> str:
-    """The point or the comma. One that could as well mark thousands is refused."""
+def _find_decimal_sign(rows: dict[int, str], separator: str) -> str:
+    """The decimal point or comma. It is refused if it could also be a thousands separator."""
     for sign in ".,":
         thousands = re.compile(rf"[-+]?[1-9]\d{{0,2}}([{sign}]\d{{3}})+")
         holding = [(number, row) for number, row in rows.items() if sign in row]
@@ -134,9 +138,10 @@ def _decimal_mark(rows: dict[int, str], mark: str) -> str:
             continue
         if not all(thousands.fullmatch(cell) for _, cell in chain([first], cells)):
             return sign
-        # Points group thousands only where commas are decimal, and then small numbers have none.
+        # Points separate thousands only where the comma is the decimal sign. Such files have
+        # semicolons or tabs between cells, and numbers below 1000 have no point.
         whole = any(row.count(".") <= row.count("\t") for row in rows.values())
-        if sign == "," or (mark in ";\t" and whole):
+        if sign == "," or (separator in ";\t" and whole):
             raise ValueError(
                 f"{first[1]!r} on line {first[0]} could be thousands or a fraction; save numbers "
                 "without thousands separators, and fractions with other than three decimals"

@@ -6,31 +6,28 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pybernstop._extras import import_extra
-from pybernstop.files.logs import damage_refused
+from pybernstop.files.hyperstack import restore_axes
+from pybernstop.files.logs import raise_logged_errors
 from pybernstop.files.measurement import (
-    COLOUR,
+    COLOUR_REFUSAL,
     Calibration,
     Entries,
     Entry,
     Measurement,
-    Steps,
     known_steps,
+    lookup_table,
 )
 from pybernstop.inputs.axes import UNKNOWN
 
-Metadata: TypeAlias = tuple[Steps, list[str], dict[str, str]]  # with channel names and settings
-
-# ImageJ and OME put axes in their own order. These settings give the array's order, by the letters
-# that are stored, and the array's own letters if it had no Y or X.
-ARRAY_AXES, ARRAY_NAMES = "array_axes", "array_names"
 OME_STEPS = {"X": "PhysicalSizeX", "Y": "PhysicalSizeY", "Z": "PhysicalSizeZ", "T": "TimeIncrement"}
 
 _MICROMETRES = {2: 25_400.0, 3: 10_000.0, 4: 1_000.0, 5: 1.0}  # in each ResolutionUnit
@@ -45,7 +42,7 @@ def open_tiff(path: Path) -> Iterator[Entries]:
     """The file's series, by number, thumbnails aside."""
     from tifffile import TiffFile
 
-    with damage_refused("tifffile"), TiffFile(path) as file:
+    with raise_logged_errors("tifffile"), TiffFile(path) as file:
         yield {
             str(index): Entry(series.shape, partial(_load, file, series, index))
             for index, series in enumerate(file.series)
@@ -53,38 +50,28 @@ def open_tiff(path: Path) -> Iterator[Entries]:
         }
 
 
-def rearrange(values: NDArray[Any], axes: str, wanted: str) -> NDArray[Any]:
-    """A view of `values` with its `axes` in the `wanted` order; new ones have length 1."""
-    new = "".join(axis for axis in wanted if axis not in axes)
-    return values[(None,) * len(new)].transpose([(new + axes).index(axis) for axis in wanted])
-
-
 def _load(file: Any, series: Any, index: int) -> Measurement:
     page = series.keyframe
     # Zeiss marks any channels as RGB, and no colour has more than four samples.
     if page.photometric not in _GREY_OR_LOOKUP and page.samplesperpixel <= 4 and not file.is_lsm:
-        raise ValueError(f'{COLOUR} (from tifffile, with photometric="minisblack")')
-    sources = _files_of(file, series)
+        raise ValueError(f'{COLOUR_REFUSAL} (from tifffile, with photometric="minisblack")')
+    sources = _check_complete(file, series)
     values, axes = _decode(series), series.axes.replace("S", "C").replace("I", UNKNOWN)
-    describe = _lsm if file.is_lsm else partial(_ome, index=index) if file.is_ome else _imagej
-    steps, channels, settings = describe(file, series)
+    if file.is_lsm:
+        calibration, settings = _describe_lsm(file, series), dict[str, str]()
+    else:
+        calibration, settings = _describe_imagej(file, page)
+    if file.is_ome:  # Micro-Manager writes both kinds of metadata
+        calibration, settings = _describe_ome(file, index, calibration)
     function = [float(settings.get(key, "nan")) for key in ("cf", "c0", "c1")]
     if values.dtype == np.uint16 and function == [0, _SIGNED_OFFSET, 1]:
         values = values.astype(np.int32) + _SIGNED_OFFSET  # how ImageJ stores signed 16-bit data
-    wanted = settings.get(ARRAY_AXES, axes)
-    if wanted != axes and set(axes) <= set(wanted):
-        values, axes = rearrange(values, axes, wanted), wanted
-    names = dict(zip(wanted, settings.get(ARRAY_NAMES, ""), strict=False)) if wanted == axes else {}
-    steps = {names.get(axis, axis): step for axis, step in known_steps(steps).items()}
-    named = "C" in axes and len(channels) == values.shape[axes.index("C")] and all(channels)
-    axes = "".join(names.get(axis, axis) for axis in axes)
-    return Measurement(
-        values, None, Calibration(axes, steps, channels=(*channels,) * named), sources
-    )
+    values, calibration = restore_axes(values, replace(calibration, axes=axes), settings)
+    return Measurement(values, None, calibration, sources)
 
 
-def _files_of(file: Any, series: Any) -> tuple[Path, ...]:
-    """The files that hold the series, once it is seen to be whole: tifffile fills gaps with 0."""
+def _check_complete(file: Any, series: Any) -> tuple[Path, ...]:
+    """Refuse gaps in the series, which tifffile fills with 0, and give the files that hold it."""
     if series.dataoffset is not None:  # one block, perhaps with a single page to describe it
         ends = [(series.keyframe.parent, series.dataoffset + series.nbytes)]
     elif any(page is None for page in series):
@@ -121,7 +108,7 @@ def _decode(series: Any) -> NDArray[Any]:
         raise
 
 
-def _settings(text: str) -> dict[str, str]:
+def _parse_settings(text: str) -> dict[str, str]:
     """Lines of key=value, with ImageJ's escapes. Versions of tifffile differ in undoing them."""
 
     def letter(escape: re.Match[str]) -> str:
@@ -145,38 +132,54 @@ def _tag_steps(page: Any) -> dict[str, tuple[float, str]]:
     return _pixel_steps(page, scale, ("µm", "µm"))
 
 
-def _imagej(file: Any, series: Any) -> Metadata:
-    """ImageJ's metadata or, of a plain file, the resolution alone."""
-    page, given = series.keyframe, _settings(series.keyframe.imagej_description or "")
+def _describe_imagej(file: Any, page: Any) -> tuple[Calibration, dict[str, str]]:
+    """ImageJ's calibration and settings or, of a plain file, the resolution alone."""
+    given, metadata = _parse_settings(page.imagej_description or ""), file.imagej_metadata or {}
     unit, steps = given.get("unit", "pixel"), _tag_steps(page)
-    # ImageJ's unit overrules the inch, which is only TIFF's default, but not the centimetre.
+    # ImageJ's unit replaces the inch, which is only TIFF's default, but not the centimetre.
     if "unit" in given and page.resolutionunit != _CENTIMETRE:
         steps = _pixel_steps(page, 1.0, (unit, given.get("yunit", unit)))
     steps["Z"] = float(given.get("spacing", 0)), given.get("zunit", unit)
     steps["T"] = float(given.get("finterval", 0)), given.get("tunit", "s")
-    # Each plane has a label. Those that repeat with the channel are its name.
-    labels = np.ravel((file.imagej_metadata or {}).get("Labels", [])).tolist()
+    # Each plane has a label. If they repeat with the channels, they are the channels' names.
+    labels = np.ravel(metadata.get("Labels", [])).tolist()
     names = labels[: int(given.get("channels", 1))]
-    return steps, names if names and labels == names * (len(labels) // len(names)) else [], given
+    names = names if names and labels == names * (len(labels) // len(names)) else []
+    colours = tuple(map(bytes, np.reshape(metadata.get("LUTs", []), (-1, 3 * 256))))
+    mode = given.get("mode", "")
+    display = "" if mode == "grayscale" and not colours else mode
+    calibration = Calibration(
+        steps=known_steps(steps), channels=tuple(names), colours=colours, display=display
+    )
+    return calibration, given
 
 
-def _ome(file: Any, series: Any, index: int) -> Metadata:
+def _describe_ome(file: Any, index: int, known: Calibration) -> tuple[Calibration, dict[str, str]]:
+    """What is `known`, updated from the OME-XML, and the settings in its description."""
     from xml.etree.ElementTree import Element, fromstring
 
-    images = fromstring(file.ome_metadata).findall("{*}Image")
-    steps = dict(_imagej(file, series)[0])  # Micro-Manager writes both kinds
+    images, steps = fromstring(file.ome_metadata).findall("{*}Image"), dict(known.steps)
     image = images[index] if index < len(images) else Element("Image")
     for pixels in image.findall("{*}Pixels"):
         for axis, key in OME_STEPS.items():
             if size := pixels.get(key):
                 steps[axis] = float(size), pixels.get(f"{key}Unit", "s" if axis == "T" else "µm")
-    names = [channel.get("Name", "") for channel in image.findall("{*}Pixels/{*}Channel")]
-    return steps, names, _settings(image.findtext("{*}Description", ""))
+    channels = image.findall("{*}Pixels/{*}Channel")
+    names = tuple(channel.get("Name", "") for channel in channels)
+    # A colour is a signed integer whose bytes are red, green, blue and opacity.
+    numbers = [int(colour) % 2**32 for channel in channels if (colour := channel.get("Color"))]
+    colours = tuple(lookup_table(number.to_bytes(4)[:3]) for number in numbers) or known.colours
+    calibration = replace(known, steps=known_steps(steps), channels=names, colours=colours)
+    return calibration, _parse_settings(image.findtext("{*}Description", ""))
 
 
-def _lsm(file: Any, series: Any) -> Metadata:
+def _describe_lsm(file: Any, series: Any) -> Calibration:
     given = file.lsm_metadata
     steps = {axis: (1e6 * given[f"VoxelSize{axis}"], "µm") for axis in "XYZ"}
     steps["T"] = given.get("TimeIntervall", 0), "s"
-    names = (given.get("ChannelColors") or {}).get("ColorNames", [])
-    return {axis: steps[axis] for axis in steps if axis in series.axes}, names, {}
+    channels = given.get("ChannelColors") or {}
+    return Calibration(
+        steps=known_steps({axis: steps[axis] for axis in steps if axis in series.axes}),
+        channels=channels.get("ColorNames", ()),
+        colours=tuple(lookup_table(colour[:3]) for colour in channels.get("Colors", ())),
+    )

@@ -3,47 +3,46 @@
 from __future__ import annotations
 
 import re
-import warnings
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pybernstop._checks import require
-from pybernstop.files.measurement import Calibration, Steps
-from pybernstop.files.tiff_reading import ARRAY_AXES, ARRAY_NAMES, OME_STEPS, rearrange
-from pybernstop.inputs.axes import default_axes
+from pybernstop._warnings import warn
+from pybernstop.files.hyperstack import HYPERSTACK_AXES, assign_axes, rearrange
+from pybernstop.files.measurement import Calibration, Steps, brightest_colour
+from pybernstop.files.tiff_reading import OME_STEPS
+from pybernstop.files.units import LENGTHS, TIMES, unit_symbol
 
-_ORDER = "TZCYX"
 _UNIT_KEYS = {"X": "unit", "Y": "yunit", "Z": "zunit", "T": "tunit"}
 _STEP_KEYS = {"Z": "spacing", "T": "finterval"}
-_OME_SPELLINGS = {"micron": "µm", "microns": "µm", "inch": "in", "sec": "s", "msec": "ms"}
-
-
-class _Hyperstack(NamedTuple):
-    """An array in the order TZCYX, with what describes it."""
-
-    pixels: NDArray[np.float32]
-    steps: Steps
-    channels: list[str]
-    settings: dict[str, str]
+# TIFF stores pixels per unit as a ratio of 32-bit integers, which bounds the size of a pixel.
+_SMALLEST_STEP, _LARGEST_STEP = 1e-9, 1e9
 
 
 def write_imagej(stream: IO[bytes], values: NDArray[Any], calibration: Calibration) -> None:
     """An ImageJ hyperstack or, where that would lose axes and gain nothing, a plain stack."""
     from tifffile import TiffFile, imwrite
 
-    pixels, bare = _float32(values), not calibration.steps and "C" not in calibration.axes
-    if pixels.ndim > len(_ORDER) or (1 in pixels.shape[:-2] and bare):
+    pixels, uncalibrated = (
+        _as_float32(values),
+        not calibration.steps and "C" not in calibration.axes,
+    )
+    if pixels.ndim > len(HYPERSTACK_AXES) or (1 in pixels.shape[:-2] and uncalibrated):
         if calibration.steps:
-            warnings.warn("ImageJ has five axes at most: the pixel size is not kept", stacklevel=3)
+            warn("ImageJ has five axes at most: the pixel size is not kept")
         axes = {"axes": calibration.axes} if len(calibration.axes) == pixels.ndim else {}
         imwrite(stream, pixels, photometric="minisblack", metadata=axes)
         return
-    pixels, steps, channels, settings = _hyperstack(pixels, calibration)
-    metadata: dict[str, Any] = {"axes": _ORDER + "S", "mode": "grayscale"}
-    if channels:
-        metadata["Labels"] = channels * pixels.shape[0] * pixels.shape[1]
+    stored, settings = assign_axes(pixels.shape, calibration)
+    pixels, steps = rearrange(pixels, stored.axes, HYPERSTACK_AXES), _fit_steps(stored.steps)
+    mode = stored.display or ("composite" if stored.colours else "grayscale")
+    metadata: dict[str, Any] = {"axes": HYPERSTACK_AXES + "S", "mode": mode}
+    if stored.channels:
+        metadata["Labels"] = [*stored.channels] * pixels.shape[0] * pixels.shape[1]
+    if stored.colours:
+        metadata["LUTs"] = [np.frombuffer(table, np.uint8) for table in stored.colours]
     x, y = (1 / steps[axis][0] if axis in steps else 1.0 for axis in "XY")
     # Without the axis S, tifffile would take a width of 1 for the samples of a pixel.
     imwrite(stream, pixels[..., None], imagej=True, resolution=(x, y), metadata=metadata)
@@ -53,7 +52,7 @@ def write_imagej(stream: IO[bytes], values: NDArray[Any], calibration: Calibrati
     stream.seek(0)
     with TiffFile(stream, mode="r+") as file:
         description = file.pages.first.tags["ImageDescription"]
-        description.overwrite(f"{description.value.rstrip()}\n{_lines(settings)}")
+        description.overwrite(f"{description.value.rstrip()}\n{_format_settings(settings)}")
 
 
 def write_ome(stream: IO[bytes], values: NDArray[Any], calibration: Calibration) -> None:
@@ -62,29 +61,32 @@ def write_ome(stream: IO[bytes], values: NDArray[Any], calibration: Calibration)
 
     from tifffile import imwrite
 
-    if values.ndim > len(_ORDER):
-        raise ValueError(f"OME-TIFF has five axes at most, not {values.ndim}: write .npz")
-    pixels, steps, channels, settings = _hyperstack(_float32(values), calibration)
-    sizes = {f"Size{axis}": str(size) for axis, size in zip(_ORDER, pixels.shape, strict=True)}
-    for axis, (size, unit) in steps.items():
-        unit = _OME_SPELLINGS.get(unit, re.sub("^[uμ]", "µ", unit))
-        if re.fullmatch("[pnµm]?s|min|h" if axis == "T" else "[pnµmck]?m|Å|in|pixel", unit):
-            sizes |= {OME_STEPS[axis]: repr(size), f"{OME_STEPS[axis]}Unit": unit}
+    pixels = _as_float32(values)
+    stored, settings = assign_axes(pixels.shape, calibration)
+    pixels = rearrange(pixels, stored.axes, HYPERSTACK_AXES)
+    sizes = {f"Size{axis}": str(n) for axis, n in zip(HYPERSTACK_AXES, pixels.shape, strict=True)}
+    for axis, (size, unit) in stored.steps.items():
+        if (symbol := unit_symbol(unit)) in (TIMES if axis == "T" else (*LENGTHS, "pixel")):
+            sizes |= {OME_STEPS[axis]: repr(size), f"{OME_STEPS[axis]}Unit": symbol}
         else:
-            warnings.warn(f"OME has no unit {unit!r}: the step of {axis} is not kept", stacklevel=3)
+            warn(f"OME has no unit {unit!r}: the step of {axis} is not kept")
     root = Element("OME", xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06")
     image = SubElement(root, "Image", ID="Image:0")
-    SubElement(image, "Description").text = _lines(settings)
+    SubElement(image, "Description").text = _format_settings(settings)
     block = SubElement(image, "Pixels", sizes, ID="Pixels:0", DimensionOrder="XYCZT", Type="float")
     for index in range(pixels.shape[2]):
-        name = {"Name": re.sub(r"[\x00-\x1f]", " ", channels[index])} if channels else {}
-        SubElement(block, "Channel", name, ID=f"Channel:0:{index}", SamplesPerPixel="1")
+        channel = SubElement(block, "Channel", ID=f"Channel:0:{index}", SamplesPerPixel="1")
+        if stored.channels:
+            channel.set("Name", re.sub(r"[\x00-\x1f]", " ", stored.channels[index]))
+        if stored.colours:
+            opaque = brightest_colour(stored.colours[index]) + b"\xff"
+            channel.set("Color", str(int.from_bytes(opaque, signed=True)))
     SubElement(block, "TiffData", IFD="0", PlaneCount=str(pixels[..., 0, 0].size))
     xml = b'<?xml version="1.0" encoding="UTF-8"?>' + tostring(root)
     imwrite(stream, pixels, photometric="minisblack", description=xml, metadata=None)
 
 
-def _float32(values: NDArray[Any]) -> NDArray[np.float32]:
+def _as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
         pixels = np.atleast_2d(values.astype(np.float32))
     kept = np.isinf(pixels) == np.isinf(values) if values.dtype.kind == "f" else pixels == values
@@ -92,29 +94,25 @@ def _float32(values: NDArray[Any]) -> NDArray[np.float32]:
     return pixels
 
 
-def _hyperstack(pixels: NDArray[np.float32], calibration: Calibration) -> _Hyperstack:
-    """The planes are those that `reconstruct` takes, and other axes keep their letters."""
-    names = calibration.axes if len(calibration.axes) == pixels.ndim else ""
-    plane = calibration.signal_axes(volume=False) if names else None
-    if plane is None or len(plane) < 2:
-        plane, names = default_axes(pixels.shape), ""
-    stored = {plane[0]: "Y", plane[1]: "X"}
-    if not names and plane[1] < pixels.ndim - 1:
-        stored[pixels.ndim - 1] = "C"
-    stored = {names.index(axis): axis for axis in "TZC" if axis in names} | stored
-    free = [axis for axis in "ZTC" if axis not in stored.values()][: pixels.ndim - len(stored)]
-    free.sort(key=_ORDER.index)
-    axes = "".join(stored.get(index) or free.pop(0) for index in range(pixels.ndim))
-    settings, moved = {ARRAY_AXES: axes}, {}
-    if names and names[plane[0]] + names[plane[1]] != "YX":  # as in an XZ section
-        settings[ARRAY_NAMES], moved = names, dict(zip(names, axes, strict=True))
-    steps = {moved.get(axis, axis): step for axis, step in calibration.without("H").steps.items()}
-    pixels = rearrange(pixels, axes, _ORDER)
-    channels = calibration.channels if len(calibration.channels) == pixels.shape[2] else ()
-    return _Hyperstack(pixels, steps, list(channels), settings)
+def _fit_steps(steps: Steps) -> Steps:
+    """The steps, with all lengths in a more suitable unit if TIFF cannot hold the pixel size."""
+    plane = [axis for axis in "XY" if axis in steps]
+    if all(_SMALLEST_STEP < steps[axis][0] < _LARGEST_STEP for axis in plane):
+        return steps
+    metres = {
+        axis: size * LENGTHS[unit_symbol(unit)][0]
+        for axis, (size, unit) in steps.items()
+        if unit_symbol(unit) in LENGTHS
+    }
+    for unit in "µm", "nm", "pm", "km":
+        sizes = {axis: size / LENGTHS[unit][0] for axis, size in metres.items()}
+        if all(1e-3 <= sizes.get(axis, 0) < _LARGEST_STEP for axis in plane):
+            return {**steps, **{axis: (size, unit) for axis, size in sizes.items()}}
+    warn(f"TIFF cannot hold a pixel size of {steps[plane[0]]}, so it is not kept")
+    return {axis: step for axis, step in steps.items() if axis not in plane}
 
 
-def _lines(settings: dict[str, str]) -> str:
+def _format_settings(settings: dict[str, str]) -> str:
     """ASCII lines of key=value, in which any text stays one value."""
 
     def escape(letter: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Writing results whole or not at all, and never over what they came from."""
+"""Writing results, so that a file appears whole or not at all and never replaces an input."""
 
 from __future__ import annotations
 
@@ -72,12 +72,12 @@ def write(
         arrays = {"counts": array, "trials": as_real("trials", trials)}
     if masked.any():
         blank = np.nan if trials is None else 0
-        arrays = {name: np.where(masked, blank, held) for name, held in arrays.items()}
-    if background is not None and np.any(stray := as_probabilities("background", background)):
+        arrays = {name: np.where(masked, blank, given) for name, given in arrays.items()}
+    if background is not None and np.any(rates := as_probabilities("background", background)):
         if trials is None:
             raise ValueError("a background is kept only with trials")
-        broadcast("background", stray, array.shape)
-        arrays["background"] = stray
+        broadcast("background", rates, array.shape)
+        arrays["background"] = rates
     with atomic_write(path) as stream:
         match Path(path).suffix.lower():
             case ".npz":
@@ -107,11 +107,11 @@ def check_outputs(outputs: Iterable[Output], inputs: Iterable[Path]) -> None:
             raise FileNotFoundError(f"cannot write {path}: the folder {folder} does not exist")
         if target.exists() and not target.is_file():
             raise ValueError(f"cannot write {path}: it exists and is not a file")
-        # Replacing a file asks nothing of its own permissions, but read-only means "keep this".
+        # Renaming would replace even a read-only file, which its owner wants to keep.
         if not all(os.access(place, os.W_OK) for place in (target, folder) if place.exists()):
             raise PermissionError(f"cannot write {path}: it or its folder is read-only")
 
 
 def _identity(path: Path) -> Hashable:
-    """What all names of one file share, through links or by another spelling."""
+    """A key that is equal for all names of one file, links included."""
     return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()

@@ -92,6 +92,16 @@ def test_every_pulse_is_recovered(tmp_path, monkeypatch, chunk, channels, bidire
     np.testing.assert_array_equal(bs.read(path, "photons").values, by_frame.sum(axis=0))
 
 
+@pytest.mark.parametrize(("frames", "planes"), [(1, 1), (3, 1), (4, 2)])
+def test_frames_have_their_interval_and_pulses_do_not(tmp_path, frames, planes):
+    stack = {"ImgHdr_Dimensions": 4, "ImgHdr_PixZ": planes} if planes > 1 else {}
+    path = save(tmp_path / "a.ptu", light(frames), **stack)
+    pulses = planes * ROWS * (COLUMNS * DWELL + 37) - 37 * (frames == 1)  # 37 for each retrace
+    step = bs.read(path, "photons_by_frame").calibration.steps["T"]
+    assert step == (pytest.approx(pulses * 1e-7), "s")
+    assert "T" not in bs.read_pulses(path).calibration.steps
+
+
 def test_a_scan_that_starts_and_stops_in_mid_frame_has_the_right_trials(tmp_path):
     photons = light()
     path = save(tmp_path / "a.ptu", photons, lines=slice(2, -1))

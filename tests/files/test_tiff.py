@@ -54,7 +54,7 @@ def test_any_shape_comes_back(tmp_path, name, shape, steps):
 
 def test_too_many_axes_for_imagej_keep_their_values_and_warn(tmp_path):
     calibration = bs.Calibration(steps={"X": (1, "m")})
-    with pytest.warns(UserWarning, match="pixel size is not kept"):
+    with pytest.warns(bs.DataWarning, match="pixel size is not kept"):
         bs.write(tmp_path / "a.tif", np.ones((2,) * 6), like=calibration)
     assert bs.read(tmp_path / "a.tif").values.shape == (2,) * 6
 
@@ -154,10 +154,51 @@ def test_channels_stay_channels_with_their_names(tmp_path, name, axes, shape, st
 
 def test_ome_gets_only_units_that_it_knows(tmp_path):
     steps = {"X": (2, "micron"), "Y": (2, "um"), "Z": (1, "furlong"), "T": (3, "sec")}
-    with pytest.warns(UserWarning, match="no unit 'furlong'"):
+    with pytest.warns(bs.DataWarning, match="no unit 'furlong'"):
         bs.write(tmp_path / "a.ome.tif", STACK, like=bs.Calibration("TZYX", steps))
     expected = {"X": (2, "µm"), "Y": (2, "µm"), "T": (3, "s")}
     assert bs.read(tmp_path / "a.ome.tif").calibration.steps == expected
+
+
+@pytest.mark.parametrize("metres", [3e-13, 5e-11, 2.4e-10, 1e-9, 2.5e-7])
+def test_a_tiny_pixel_keeps_its_size(tmp_path, metres):
+    steps = {"X": (metres, "m"), "Y": (2 * metres, "meter"), "Z": (9 * metres, "m")}
+    bs.write(tmp_path / "a.tif", STACK[0], like=bs.Calibration("ZYX", steps))
+    sizes = {"m": 1, "meter": 1, "µm": 1e-6, "nm": 1e-9, "pm": 1e-12}
+    for axis, (size, unit) in bs.read(tmp_path / "a.tif").calibration.steps.items():
+        assert size * sizes[unit] / steps[axis][0] == pytest.approx(1)
+
+
+def test_a_pixel_size_that_tiff_cannot_hold_is_left_out_with_a_warning(tmp_path):
+    like = bs.Calibration("YX", dict.fromkeys("XY", (1e-11, "rad")))
+    with pytest.warns(bs.DataWarning, match="cannot hold a pixel size"):
+        bs.write(tmp_path / "a.tif", STACK[0, 0], like=like)
+    assert bs.read(tmp_path / "a.tif").calibration.steps == {}
+
+
+@pytest.mark.parametrize("mode", ["composite", "color", "grayscale"])
+def test_channels_keep_their_lookup_tables_and_their_mode(tmp_path, mode):
+    tables = list(np.random.default_rng(0).integers(0, 256, (5, 3, 256), np.uint8))
+    metadata = {"axes": "ZCYX", "mode": mode, "LUTs": tables}
+    tifffile.imwrite(tmp_path / "in.tif", STACK, imagej=True, metadata=metadata)
+    bs.write(tmp_path / "out.tif", STACK / 2, like=bs.read(tmp_path / "in.tif"))
+    with tifffile.TiffFile(tmp_path / "out.tif") as file:
+        assert file.imagej_metadata["mode"] == mode
+        np.testing.assert_array_equal(file.imagej_metadata["LUTs"], tables)
+
+
+def test_ome_colours_reach_both_kinds_of_tiff(tmp_path):
+    red, cyan = -16776961, 16777215
+    metadata = {"axes": "CZYX", "Channel": {"Color": [red, cyan]}}
+    tifffile.imwrite(tmp_path / "in.ome.tif", STACK, metadata=metadata)
+    for name in "out.tif", "out.ome.tif":
+        bs.write(tmp_path / name, STACK, like=bs.read(tmp_path / "in.ome.tif"))
+    with tifffile.TiffFile(tmp_path / "out.tif") as file:
+        assert file.imagej_metadata["mode"] == "composite"
+        brightest = [table[:, -1].tolist() for table in file.imagej_metadata["LUTs"]]
+        assert brightest == [[255, 0, 0], [0, 255, 255]]
+    image = tifffile.xml2dict(tifffile.tiffcomment(tmp_path / "out.ome.tif"))["OME"]["Image"]
+    assert [channel["Color"] for channel in image["Pixels"]["Channel"]] == [red, cyan]
 
 
 def test_series_are_picked_by_number(tmp_path):

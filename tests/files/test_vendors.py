@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sdtfile import sdtfile
 
 import pybernstop as bs
 
@@ -37,6 +38,56 @@ def test_a_truncated_sdt_file_is_not_filled_with_zeros(tmp_path, lost):
     (tmp_path / "a.sdt").write_bytes(SDT[:-lost])
     with pytest.raises(ValueError, match="cannot read"):
         bs.read(tmp_path / "a.sdt")
+
+
+def save_sdt(path, blocks, description_bytes=None, **fields):
+    """Uncompressed blocks of curves, with one description that has these `fields`."""
+    kinds = sdtfile.FILE_HEADER, sdtfile.MEASURE_INFO, sdtfile.BLOCK_HEADER
+    header, description, block_header = (np.zeros((), kind).view(np.recarray) for kind in kinds)
+    for name, value in {"adc_re": 8, "tac_r": 8e-9, "tac_g": 1, **fields}.items():
+        description[name] = value
+    info = b"*IDENTIFICATION\r\n  ID        : \x04SPC Setup & Data File\x04\r\n*END\r\n\r\n"
+    body = info + description.tobytes()[:description_bytes]
+    header.revision, header.header_valid, header.no_of_meas_desc_blocks = 15, 0x5555, 1
+    header.info_offs, header.info_length = header.nbytes, len(info)
+    header.meas_desc_block_offs = header.nbytes + len(info)
+    header.meas_desc_block_length = len(body) - len(info)
+    header.data_block_offs, header.no_of_data_blocks = header.nbytes + len(body), len(blocks)
+    for block in blocks:
+        start, data = header.nbytes + len(body) + block_header.nbytes, block.astype("<u2").tobytes()
+        block_header.data_offs, block_header.next_block_offs = start, start + len(data)
+        block_header.block_type, block_header.block_length = 0x69, len(data)
+        body += block_header.tobytes() + data
+    path.write_bytes(header.tobytes() + body)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("length", "shape"), [(130, (15, 8)), (181, (3, 5, 8)), (211, (3, 5, 8)), (512, (3, 5, 8))]
+)
+def test_an_sdt_description_may_end_early(tmp_path, length, shape):
+    decays = np.arange(120).reshape(shape)
+    found = bs.read(save_sdt(tmp_path / "a.sdt", [decays], length, scan_y=3, scan_x=5))
+    np.testing.assert_array_equal(found.values, decays)
+    assert found.period == pytest.approx(8)
+
+
+@pytest.mark.parametrize("stored", [(3, 5), (3, 8), (4, 8)])
+@pytest.mark.parametrize("routes", [(1, 2), (3, 1), (2, 2)])
+@pytest.mark.parametrize("shared", [True, False])
+def test_routed_detectors_are_channels_whatever_the_padding(tmp_path, stored, routes, shared):
+    decays = np.random.default_rng(0).poisson(5, (np.prod(routes), 3, 5, 8))
+    padded = np.pad(decays, [(0, 0), (0, stored[0] - 3), (0, stored[1] - 5), (0, 0)])
+    fields = {"image_y": 3, "image_x": 5, "image_ry": routes[0], "image_rx": routes[1]}
+    found = bs.read(save_sdt(tmp_path / "a.sdt", [padded] if shared else padded, **fields))
+    np.testing.assert_array_equal(found.values, decays)
+    assert found.calibration.axes == "CYXH"
+
+
+def test_photons_outside_an_sdt_image_are_not_dropped(tmp_path):
+    path = save_sdt(tmp_path / "a.sdt", [np.ones((2, 3, 8, 8))], image_y=3, image_x=5)
+    with pytest.raises(ValueError, match="photons outside its image of 3 by 5"):
+        bs.read(path)
 
 
 def lif(**series):

@@ -6,8 +6,6 @@ import zipfile
 import numpy as np
 import pytest
 import xarray
-from astropy.io import fits
-from astropy.wcs import WCS
 
 import pybernstop as bs
 
@@ -100,26 +98,3 @@ def test_the_calibration_of_an_npz_has_a_version(tmp_path):
     assert read() == CALIBRATION  # as 0.1.0 wrote it
     with pytest.raises(ValueError, match="newer pybernstop"):
         read(version=3)
-
-
-@pytest.mark.parametrize("name", ["in.fits", "in.fits.gz"])
-def test_fits_keeps_its_world_coordinates_but_not_its_scaling(tmp_path, name):
-    sky = WCS(naxis=2)
-    sky.wcs.ctype, sky.wcs.crval = ["RA---TAN", "DEC--TAN"], [266.4, -29.0]
-    sky.wcs.cd = [[-3e-4, 4e-4], [4e-4, 3e-4]]
-    header = sky.to_header() + fits.Header({"OBJECT": "Sgr A*"})
-    fits.writeto(tmp_path / name, COUNTS.astype(np.uint16), header, checksum=True)
-    source = bs.read(tmp_path / name)
-    assert source.calibration.steps["X"] == (pytest.approx(5e-4), "deg")
-    bs.write(tmp_path / "out.fits", source.values / 7, like=source)
-    with fits.open(tmp_path / "out.fits", checksum=True) as (image,):
-        np.testing.assert_array_equal(image.data, COUNTS / 7)
-        assert image.header["OBJECT"] == "Sgr A*"
-        found, expected = (wcs.all_pix2world([[2, 1]], 0) for wcs in (WCS(image.header), sky))
-        np.testing.assert_allclose(found, expected, rtol=1e-12)
-
-
-def test_fits_keeps_the_pixel_size_of_other_formats(tmp_path):
-    bs.write(tmp_path / "a.fits", COUNTS, like=CALIBRATION)
-    found = bs.read(tmp_path / "a.fits").calibration
-    assert (found.axes, found.steps) == ("YX", CALIBRATION.steps)
