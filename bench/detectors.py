@@ -11,7 +11,7 @@ from scipy import ndimage
 import pybernstop as bs
 from pybernstop.diagnosis.calibration import examine
 from pybernstop.diagnosis.ceilings import without_ceiling
-from pybernstop.model.observation import as_pixels
+from pybernstop.inputs.pixels import as_pixels
 
 # Units for a photon, offset, read noise, the variance of the amplification, and whether digitised.
 CAMERAS = {

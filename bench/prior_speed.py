@@ -17,9 +17,9 @@ from onnx import TensorProto, helper, numpy_helper
 from report import run, target
 
 import pybernstop as bs
-from pybernstop._kernels import network
-from pybernstop.denoiser import denoise, graph
-from pybernstop.denoiser.graph import DEPTHS, FEATURES, LEVELS
+from pybernstop._kernels.network import LAYERS
+from pybernstop.denoiser import denoise, network
+from pybernstop.denoiser.network import DEPTHS, FEATURES, LEVELS
 
 # The peer holds whole layers, and slows down on large images. It is spared those, as if it were
 # given tiles of this side with no overlap.
@@ -113,8 +113,8 @@ def one_thread():
 def instruction_sets():
     """The network's kernel for each instruction set, at 256²"""
     job = partial(denoise, counts_of(256))
-    for name, kernel in network.LAYERS.items():
-        with mock.patch.object(graph, "LAYER", kernel):
+    for name, kernel in LAYERS.items():
+        with mock.patch.object(network, "LAYER", kernel):
             print(f"  {name}: {least_times([job], 10, time.process_time)[0] * 1e3:.1f} ms")
 
 

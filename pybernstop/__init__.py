@@ -1,5 +1,6 @@
 """Adaptive acquisition and reconstruction for imaging with very few photons."""
 
+from pybernstop import plots
 from pybernstop._version import __version__
 from pybernstop._warnings import DataWarning
 from pybernstop.acquisition.planning import Forecast, plan
@@ -11,7 +12,7 @@ from pybernstop.diagnosis.dispersion import fit_dispersion
 from pybernstop.files.measurement import Calibration, Measurement
 from pybernstop.files.reading import read, read_pulses
 from pybernstop.files.writing import write
-from pybernstop.model.noise import Noise
+from pybernstop.inputs.noise import Noise
 from pybernstop.optics import microscope_psf
 from pybernstop.phantom import shepp_logan
 from pybernstop.prox import prox_tv
@@ -58,6 +59,7 @@ __all__ = [
     "microscope_psf",
     "oracle_allocation",
     "plan",
+    "plots",
     "prox_tv",
     "read",
     "read_pulses",

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import Floats, as_number, as_real, mask_of, require
 from pybernstop._threads import count_workers
-from pybernstop.inputs.stacks import Stack
-from pybernstop.model.least_squares import LeastSquares
+from pybernstop.inputs.preparation import Axes, prepare
+from pybernstop.model.likelihoods import LeastSquares
 from pybernstop.model.operators import Identity
 from pybernstop.solvers import denoising
 from pybernstop.solvers.grid import Grid
@@ -25,7 +24,7 @@ def prox_tv(
     y: ArrayLike,
     weight: float,
     *,
-    axes: int | Sequence[int] | None = None,
+    axes: Axes = None,
     tol: float = 1e-6,
     max_iter: int = MAX_ITER,
     workers: int | None = None,
@@ -54,7 +53,7 @@ def prox_tv(
     Returns
     -------
     x
-        float32 if `y` is, and otherwise float64.
+        float32 if `y` is, and otherwise float64. An xarray gives an xarray.
 
     Examples
     --------
@@ -62,15 +61,16 @@ def prox_tv(
     array([0.5, 0.5, 3.5, 3.5])
     """
     data, masked = as_real("y", y), mask_of(y)
+    prepared = prepare(y, axes)
     require("y", data, np.isfinite(data), "finite")
     weight = as_number("weight", weight)
     control = Control.checked(tol, max_iter, count_workers(workers))
-    stack = Stack(data.shape, axes)
+    stack = prepared.stack
     grid = Grid(stack.shape)
     dtype = np.float32 if data.dtype.kind == "f" and data.itemsize == 4 else np.float64
     if len(grid.strides) == 1 and weight > 0 and not masked.any():
         lines = stack.split(data).reshape(-1, math.prod(stack.shape))
-        return stack.join(denoising.denoise_lines(lines, 1.0, weight), dtype)
+        return prepared.label_map(stack.join(denoising.denoise_lines(lines, 1.0, weight), dtype))
     signals, holes = stack.split(data), stack.split(masked)
 
     def denoise(index: tuple[int, ...], threads: int) -> tuple[Floats, float]:
@@ -87,4 +87,4 @@ def prox_tv(
 
     images, residuals = zip(*stack.map(denoise, control.workers), strict=True)
     warn_unconverged(residuals, control)
-    return stack.join(images, dtype)
+    return prepared.label_map(stack.join(images, dtype))

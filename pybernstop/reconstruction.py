@@ -1,4 +1,4 @@
-"""The front door from counts to an image."""
+"""`reconstruct`, which checks its options and takes the data through the three steps."""
 
 from __future__ import annotations
 
@@ -10,45 +10,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Seed, as_number, as_real, check_choice
+from pybernstop._checks import Seed, as_number, check_choice
 from pybernstop._progress import progress_bar
 from pybernstop._threads import count_workers
-from pybernstop.denoiser.posterior import frame_axis
-from pybernstop.diagnosis.identification import Detector
-from pybernstop.estimation import Callback, Job
+from pybernstop.estimation import Callback, Options, reconstruct_signal
 from pybernstop.inputs.axes import wants_volume
-from pybernstop.inputs.labelled import aligned, is_labelled, named_axes, relabelled
-from pybernstop.inputs.stacks import Stack
-from pybernstop.methods.auto import Auto
-from pybernstop.methods.learned import Learned
-from pybernstop.methods.method import EVERYTHING, Estimator, Method, Settings
-from pybernstop.methods.patch import Patch
-from pybernstop.methods.penalised import TV, LogTV, Sparse, Wavelet
-from pybernstop.methods.reweighted import ReweightedTV
+from pybernstop.inputs.noise import COUNTS, Noise, as_noise
+from pybernstop.inputs.pixels import as_dispersion
+from pybernstop.inputs.preparation import Axes, Prepared, prepare, shape_of
 from pybernstop.model.convolution import BOUNDARIES
-from pybernstop.model.noise import COUNTS, Noise, as_noise
-from pybernstop.model.observation import (
-    Pixels,
-    as_dispersion,
-    as_matrix,
-    as_pixels,
-)
+from pybernstop.model.operators import as_matrix
 from pybernstop.model.psf import as_psf
 from pybernstop.result import MAPS, Reconstruction, stacked
 from pybernstop.solvers.iteration import MAX_ITER, Control, warn_unconverged
 from pybernstop.solvers.solve import SOLVERS
+from pybernstop.solvers.wavelets import WaveletBasis, check_wavelet
 
-_ALL: list[type[Auto | Estimator]] = [
-    Auto,
-    Learned,
-    TV,
-    LogTV,
-    ReweightedTV,
-    Wavelet,
-    Sparse,
-    Patch,
-]
-METHODS = {method.name: method for method in _ALL}
+# Each method, with the options that it cannot honour.
+METHODS: dict[str, set[str]] = {
+    "auto": {"weight", "solver"},
+    "learned": {"weight", "solver", "operator"},
+    "tv": set(),
+    "log-tv": {"psf", "operator", "background", "dispersion"},
+    "reweighted-tv": set(),
+    "wavelet": set(),
+    "l1": set(),
+    "patch": {"psf", "operator", "solver"},
+}
+_TOLERANCES = dict.fromkeys(METHODS, 1e-5) | {"auto": 1e-3, "reweighted-tv": 1e-4}
 
 
 def reconstruct(
@@ -68,7 +57,7 @@ def reconstruct(
     operator: Any = None,
     shape: int | Sequence[int] | None = None,
     mask: ArrayLike | None = None,
-    axes: int | str | Sequence[int | str] | None = None,
+    axes: Axes = None,
     tol: float | None = None,
     max_iter: int = MAX_ITER,
     workers: int | None = None,
@@ -145,6 +134,11 @@ def reconstruct(
     callback
         Called with each signal's result so far, whenever its last solve checks its gap.
 
+    Returns
+    -------
+    Reconstruction
+        The image, its standard errors where they are known, and the settings that were used.
+
     Examples
     --------
     >>> scene = np.kron([[0.02, 0.1], [0.1, 0.02]], np.ones((32, 32)))
@@ -158,82 +152,91 @@ def reconstruct(
     check_choice("method", method, METHODS)
     check_choice("solver", solver, SOLVERS)
     check_choice("boundary", boundary, BOUNDARIES)
-    chosen = METHODS[method](solver, wavelet)
-    detector = Detector(
-        dispersion=None if _is_auto("dispersion", dispersion) else as_dispersion(dispersion),
-        noise=as_noise(noise),
-        doubted=method == "auto",
-    )
-    weights = {} if _is_auto("weight", weight) else {method: as_number("weight", weight)}
-    control = Control.checked(chosen.tol if tol is None else tol, max_iter, count_workers(workers))
+    if wavelet != "db4":  # the default needs no check, and so no import of PyWavelets
+        check_wavelet(wavelet)
+    if method == "wavelet":
+        WaveletBasis(wavelet, (1,))  # refuses one that is not orthonormal before any work is done
+    given_noise = as_noise(noise)
+    given_dispersion = None if _is_auto("dispersion", dispersion) else as_dispersion(dispersion)
+    given_weight = None if _is_auto("weight", weight) else as_number("weight", weight)
     optional = {"trials": trials, "exposure": exposure, "psf": psf, "operator": operator}
-    optional |= {"shape": shape, "axes": axes}
+    optional |= {"shape": shape, "axes": axes, "weight": given_weight}
     used = {name: value is not None for name, value in optional.items()} | {
-        "weight": bool(weights),
         "solver": solver != "auto",
-        "noise": detector.noise not in (None, COUNTS),
-        "dispersion": detector.dispersion not in (None, math.inf),
-        "background": "background" not in chosen.takes and bool(np.any(background)),
+        "noise": given_noise not in (None, COUNTS),
+        "dispersion": given_dispersion not in (None, math.inf),
+        "background": "background" in METHODS[method] and bool(np.any(background)),
     }
-    _check_pairings(chosen, {name for name in used if used[name]})
+    _check_pairings(method, {name for name in used if used[name]})
 
-    arrays: dict[str, Any] = {"counts": counts, "trials": trials, "exposure": exposure}
-    arrays |= {"background": background, "mask": mask}
-    arrays |= {} if detector.noise is None else dict(detector.noise.items())
-    places: Any = axes
-    if is_labelled(counts):
-        arrays = {name: aligned(name, values, counts) for name, values in arrays.items()}
-        places = named_axes(counts, axes, volume=wants_volume(psf, method))
-    lazy = hasattr(arrays["counts"], "__dask_graph__") and operator is None
-    whole = np.shape(arrays["counts"]) if lazy else as_real("counts", arrays["counts"]).shape
-    stack = Stack(whole, places if operator is None else range(len(whole)))
-    if method in ("auto", "learned") and psf is None and operator is None and len(stack.axes) == 3:
-        # Frames come first. An excerpt or a tile could not tell them by its own shape.
-        stack = Stack(whole, np.roll(stack.axes, -frame_axis(stack.shape)).tolist())
-    job = Job(
-        chosen,
-        Settings(weights=weights, psf=None if psf is None else as_psf(psf, len(stack.shape))),
-        detector if trials is None else Detector(),
-        trials is not None,
-        control,
-        int(np.random.default_rng(rng).integers(2**63)),
-        boundary,
-        None if operator is None else as_matrix(operator, shape, whole),
+    data = prepare(
+        counts,
+        axes if operator is None else range(len(shape_of("counts", counts))),
+        volume=wants_volume(psf, method),
+        frames_first=method in ("auto", "learned") and psf is None and operator is None,
+        noise=given_noise,
+        trials=trials,
+        exposure=exposure,
+        background=background,
+        mask=mask,
     )
-    if lazy:
+    control = Control.checked(
+        _TOLERANCES[method] if tol is None else tol, max_iter, count_workers(workers)
+    )
+    options = Options(
+        method=method,
+        weight=given_weight,
+        wavelet=wavelet,
+        binomial=trials is not None,
+        noise=given_noise if trials is None else COUNTS,
+        dispersion=given_dispersion if trials is None else math.inf,
+        psf=None if psf is None else as_psf(data.match_psf(psf), len(data.stack.shape)),
+        boundary=boundary,
+        matrix=None if operator is None else as_matrix(operator, shape, data.stack.whole),
+        letters=data.stack.letters,
+        control=replace(control, solver=solver),
+        seed=int(np.random.default_rng(rng).integers(2**63)),
+    )
+    if data.lazy and operator is None:
         from pybernstop.tiling import reconstruct_lazily
 
-        result = reconstruct_lazily(job, stack, arrays)
+        result = reconstruct_lazily(data, options)
     else:
-        result = _in_memory(job, stack, arrays, progress, callback)
-        warn_unconverged(np.ravel(result.residual).tolist(), control)
-    return relabelled(result, counts) if is_labelled(counts) and operator is None else result
+        result = _reconstruct_in_memory(data, options, progress, callback)
+        warn_unconverged(result.residual, control)
+    if operator is not None:
+        return result
+    return replace(
+        result,
+        image=data.label_map(result.image),
+        error=None if result.error is None else data.label_map(result.error),
+        ignored=data.label_map(result.ignored, attributes=False),
+    )
 
 
-def _in_memory(
-    job: Job, stack: Stack, arrays: dict[str, Any], progress: bool, callback: Callback | None
+def _reconstruct_in_memory(
+    data: Prepared, options: Options, progress: bool, callback: Callback | None
 ) -> Reconstruction:
-    checked = as_pixels(**arrays)
-    if checked.ignored.flat[0] and checked.ignored.all():
+    signals, stack = data.pixels(), data.stack
+    if signals.ignored.flat[0] and signals.ignored.all():
         raise ValueError("mask leaves no pixel: True in it, or NaN in counts, marks one as ignored")
-    signals = Pixels(*map(stack.split, checked))
     with progress_bar(progress, stack.count, "signal") as bar:
 
         def run(index: tuple[int, ...], threads: int) -> Reconstruction:
-            own = replace(job, control=job.control.with_workers(threads))
+            own = replace(options, control=options.control.with_workers(threads))
             pixels = signals.part(index)
             if stack.count > 1:
                 pixels = pixels.beside(signals.part(stack.neighbour(index)))
-            result = own.run(pixels, callback, bar)
+            result = reconstruct_signal(pixels, own, callback, bar)
             bar.finish()
             return result
 
-        results = stack.map(run, job.control.workers)
-    if job.matrix is not None:  # one signal, whose image has a shape of its own
+        results = stack.map(run, options.control.workers)
+    if options.matrix is not None:  # one signal, whose image has a shape of its own
         return results[0]
     columns = {name: [getattr(result, name) for result in results] for name in MAPS}
     maps = {name: stack.join(c, c[0].dtype) for name, c in columns.items() if c[0] is not None}
-    return stacked(maps, results, stack.outer)
+    return stacked(maps, results, stack.outer) if stack.outer else replace(results[0], **maps)
 
 
 def _is_auto(name: str, value: object) -> bool:
@@ -242,12 +245,14 @@ def _is_auto(name: str, value: object) -> bool:
     return isinstance(value, str)
 
 
-def _check_pairings(method: Method, used: set[str]) -> None:
+def _check_pairings(method: str, used: set[str]) -> None:
     """Refuse options that do not go together, saying what to change."""
-    for option in sorted(used & EVERYTHING - method.takes):
-        others = ", ".join(f'"{name}"' for name, other in METHODS.items() if option in other.takes)
+    for option in sorted(used & METHODS[method]):
+        others = ", ".join(
+            f'"{name}"' for name, refused in METHODS.items() if option not in refused
+        )
         what = {"weight": "numeric weight", "dispersion": "finite dispersion"}.get(option, option)
-        raise ValueError(f'method "{method.name}" takes no {what}: use one of {others}')
+        raise ValueError(f'method "{method}" takes no {what}: use one of {others}')
     conflicts = {
         ("trials", "dispersion"): "binomial counts have no dispersion",
         ("trials", "noise"): "binomial counts have no gain, offset or read noise",

@@ -7,9 +7,11 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from pybernstop._checks import Booleans, Floats, Integers
 from pybernstop._json import plain
-from pybernstop.model.noise import COUNTS, Noise
+from pybernstop.inputs.noise import COUNTS, Noise
 
 MAPS = ("image", "error", "ignored")  # the attributes that have a value for each pixel
 
@@ -45,24 +47,25 @@ class Reconstruction:
         The negative log-likelihood, without the terms that hold no unknown, plus weight·penalty.
         None for a method that minimises no one thing.
     iterations, converged, residual
-        The work of the solver, whether it met `tol`, and the figure that `tol` bounds.
+        The work of the solver, whether it met `tol`, and the figure that `tol` bounds. For a stack,
+        ``if result.converged`` asks whether every signal did.
     """
 
-    image: Any
-    method: Any
-    weight: Any
-    dispersion: Any
-    objective: Any
-    iterations: Any
-    converged: Any
-    residual: Any
-    blend: Any
-    error: Any = None
-    ignored: Any = None
-    psf: Any = None
-    noise: Any = None
-    alternative: Any = None
-    psf_change: Any = ""
+    image: Floats
+    method: str | NDArray[np.str_]
+    weight: float | Floats
+    dispersion: float | Floats
+    objective: float | Floats | None
+    iterations: int | Integers
+    converged: bool | Booleans
+    residual: float | Floats
+    blend: dict[str, float] | NDArray[np.object_]
+    ignored: Booleans
+    psf: Floats | None
+    noise: Noise | NDArray[np.object_]
+    alternative: dict[str, Noise | float] | NDArray[np.object_]
+    psf_change: str | NDArray[np.str_]
+    error: Floats | None = None
 
     def compute(self) -> Reconstruction:
         """The result in memory. A lazy one is computed, all its attributes in one pass."""
@@ -74,9 +77,10 @@ class Reconstruction:
 
     def summary(self) -> dict[str, Any]:
         """What was used, and the number of ignored pixels, fit for JSON: infinity is ``"inf"``."""
-        found = replace(self, image=None, error=None, ignored=np.sum(self.ignored)).compute()
+        maps: dict[str, Any] = {"image": None, "error": None, "ignored": np.sum(self.ignored)}
+        found = replace(self, **maps).compute()
         facts = {name: getattr(found, name) for name in FACTS if name != "psf"}
-        facts["noise"] = np.frompyfunc(Noise.summary, 1, 1)(found.noise)
+        facts["noise"] = np.frompyfunc(Noise.summary, 1, 1)(np.asarray(found.noise))
         return dict(plain({**facts, "ignored": int(found.ignored)}))
 
     def __repr__(self) -> str:
@@ -90,15 +94,16 @@ class Reconstruction:
             return repr(self)
         parts = (part for method in np.ravel(self.method) for part in method.split(" + "))
         facts = [f"Method {' + '.join(dict.fromkeys(parts))}"]
-        figures = [("weight", self.weight, 0), ("dispersion", self.dispersion, np.inf)]
-        noises = dict.fromkeys(np.ravel(self.noise))
+        figures: list[tuple[str, Any, float]] = [("weight", self.weight, 0)]
+        figures.append(("dispersion", self.dispersion, np.inf))
+        noises = dict.fromkeys(np.asarray(self.noise).flat)
         for name, usual in COUNTS.items():
             figures.append((name, [getattr(noise, name) for noise in noises], usual))
         for name, values, usual in figures:
             if np.any(np.not_equal(values, usual)):
                 ends = dict.fromkeys(f"{end:.4g}" for end in (np.min(values), np.max(values)))
                 facts.append(f"{name} {' to '.join(ends)}")
-        for name, value in next(filter(None, np.ravel(self.alternative)), {}).items():
+        for name, value in next(filter(None, np.asarray(self.alternative).flat), {}).items():
             shown = f"{name} {value:.4g}" if name == "dispersion" else value
             facts.append(f"excess variance taken for texture, though {shown} would fit too")
         facts += [f"PSF {change}" for change in dict.fromkeys(np.ravel(self.psf_change)) if change]
@@ -113,6 +118,16 @@ class Reconstruction:
 FACTS = [attribute.name for attribute in fields(Reconstruction) if attribute.name not in MAPS]
 
 
+class _TrueIfAll(np.ndarray[Any, np.dtype[np.bool_]]):
+    """Flags that count as true in a condition if all of them are. Arithmetic gives plain arrays."""
+
+    def __bool__(self) -> bool:
+        return bool(self.all())
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]
+
+
 def stacked(
     maps: Mapping[str, Any], parts: Sequence[Reconstruction], outer: tuple[int, ...]
 ) -> Reconstruction:
@@ -125,4 +140,5 @@ def stacked_fact(name: str, parts: Sequence[Reconstruction], outer: tuple[int, .
     column = [getattr(part, name) for part in parts]
     if not outer or column[0] is None:
         return column[0]
-    return np.reshape(column, outer + np.shape(column[0]))
+    array = np.reshape(column, outer + np.shape(column[0]))
+    return array.view(_TrueIfAll) if name == "converged" else array

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import Integers, Seed, as_finite, check_choice, require
-from pybernstop.inputs.stacks import Stack
+from pybernstop.inputs.axes import wants_volume
+from pybernstop.inputs.pixels import as_dispersion, as_pixels
+from pybernstop.inputs.preparation import Axes, match_axes, prepare
 from pybernstop.model.convolution import BOUNDARIES, Convolution
-from pybernstop.model.negative_binomial import draw_counts
-from pybernstop.model.observation import as_dispersion, as_pixels
+from pybernstop.model.likelihoods import draw_counts
 from pybernstop.model.psf import as_psf
 
 
@@ -24,7 +24,7 @@ def simulate_counts(
     background: ArrayLike = 0.0,
     psf: ArrayLike | None = None,
     boundary: str = "reflect",
-    axes: int | Sequence[int] | None = None,
+    axes: Axes = None,
     rng: Seed = None,
 ) -> Integers:
     """Counts of mean μ = exposure·(psf ∗ scene) + background and variance μ + μ²/dispersion.
@@ -41,11 +41,13 @@ def simulate_counts(
     signal = as_finite("scene", scene)
     require("scene", signal, signal >= 0, "non-negative")
     check_choice("boundary", boundary, BOUNDARIES)
-    pixels = as_pixels(np.zeros(signal.shape, bool), exposure=exposure, background=background)
+    rates = {"exposure": exposure, "background": background}
+    rates = {name: match_axes(name, values, scene) for name, values in rates.items()}
+    pixels = as_pixels(np.zeros(signal.shape, bool), **rates)
     if psf is not None:
-        stack = Stack(signal.shape, axes)
-        blur = Convolution(as_psf(psf, len(stack.shape)), stack.shape, boundary)
-        signals = stack.split(signal)
+        data = prepare(scene, axes, volume=wants_volume(psf))
+        stack, signals = data.stack, data.stack.split(signal)
+        blur = Convolution(as_psf(data.match_psf(psf), len(stack.shape)), stack.shape, boundary)
         signal = stack.join(stack.map(lambda index, _: blur.forward(signals[index]), 1), float)
     mean = np.asarray(pixels.exposure * np.maximum(signal, 0) + pixels.background)
     return draw_counts(mean, as_dispersion(dispersion), np.random.default_rng(rng))

@@ -20,10 +20,20 @@ from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
 from pybernstop._checks import as_real, broadcast
-from pybernstop.estimation import Job
-from pybernstop.inputs.stacks import Stack
+from pybernstop.estimation import (
+    Options,
+    build_model,
+    diagnose_and_choose,
+    fit_signal,
+    gives_errors,
+    make_sampler,
+    reconstruct_signal,
+    screen_pixels,
+)
+from pybernstop.inputs.axes import Stack
+from pybernstop.inputs.pixels import Pixels, as_pixels
+from pybernstop.inputs.preparation import Prepared
 from pybernstop.methods.selection.excerpt import Sampler, Tile
-from pybernstop.model.observation import Pixels, as_pixels
 from pybernstop.result import FACTS, MAPS, Reconstruction, stacked_fact
 from pybernstop.solvers.iteration import warn_unconverged
 
@@ -37,16 +47,17 @@ class _Fact(Delayed):
     __dask_optimize__ = staticmethod(da.Array.__dask_optimize__)
 
 
-def reconstruct_lazily(job: Job, stack: Stack, given: dict[str, Any]) -> Reconstruction:
-    """The result for `given`, the arguments of `as_pixels`. Every attribute of it is lazy."""
-    job = replace(job, control=job.control.with_workers(1))  # the scheduler shares out the cores
-    sampler, last = job.sampler(stack.shape), range(-len(stack.axes), 0)
+def reconstruct_lazily(data: Prepared, options: Options) -> Reconstruction:
+    """The result for Dask counts. Every attribute of it is lazy."""
+    stack, given = data.stack, data.arrays
+    options = replace(options, control=options.control.with_workers(1))  # Dask shares out the cores
+    sampler, last = make_sampler(stack.shape, options), range(-len(stack.axes), 0)
     cuts = _cuts(sampler) if sampler.needed else [(length,) for length in stack.shape]
     chunks = (*((1,) * length for length in stack.outer), *cuts)
     numbers = {name: value for name, value in given.items() if not np.ndim(value)}
     names = [name for name in given if name not in numbers]
     sources = [_as_dask(name, given[name], stack.whole) for name in names]
-    repeats = stack.count > 1 and job.detector.examined
+    repeats = stack.count > 1 and options.method == "auto" and options.noise is None
 
     def tiles(arrays: Sequence[Any]) -> list[Any]:
         wholes = (da.broadcast_to(values, stack.whole) for values in arrays)
@@ -58,19 +69,20 @@ def reconstruct_lazily(job: Job, stack: Stack, given: dict[str, Any]) -> Reconst
 
     read = partial(_pixels, numbers, names, len(stack.outer))
     if sampler.needed:
-        settings = _settings(job, sampler, read, tiles(sources))
+        settings = _settings(options, sampler, read, tiles(sources))
         # Read the input afresh once the settings are chosen, or all of it would wait in memory.
-        results = _mosaic(job, sampler, read, tiles(bind(sources, settings)), settings)
+        results = _mosaic(options, sampler, read, tiles(bind(sources, settings)), settings)
     else:
-        results = _boxes(partial(_whole, job, read), *tiles(sources))
+        results = _boxes(partial(_whole, options, read), *tiles(sources))
 
     maps: dict[str, Any] = {}
-    for name in MAPS if job.has_error(stack.shape) else set(MAPS) - {"error"}:
+    for name in MAPS if gives_errors(options) else set(MAPS) - {"error"}:
         meta = np.empty((0,) * len(chunks), bool if name == "ignored" else float)
         values = results.map_blocks(_map, name, len(stack.outer), chunks=chunks, meta=meta)
         maps[name] = da.moveaxis(values, last, stack.axes)
     parts = _boxes(_without_maps, results).rechunk(-1)
-    return Reconstruction(**maps, **{name: _fact(name, parts, stack) for name in FACTS})
+    facts: dict[str, Any] = {name: _fact(name, parts, stack) for name in FACTS}
+    return Reconstruction(**maps, **facts)
 
 
 def _as_dask(name: str, values: Any, shape: tuple[int, ...]) -> Any:
@@ -90,28 +102,34 @@ def _cuts(sampler: Sampler) -> list[tuple[int, ...]]:
     return cuts
 
 
-def _settings(job: Job, sampler: Sampler, read: Callable[..., Pixels], arrays: list[Any]) -> Any:
+def _settings(
+    options: Options, sampler: Sampler, read: Callable[..., Pixels], arrays: list[Any]
+) -> Any:
     """The first pass over a mosaic, which gathers an excerpt and chooses on it."""
-    drawn = _boxes(partial(_draw, job, sampler, read, _cuts(sampler)), *arrays)
+    drawn = _boxes(partial(_draw, options, sampler, read, _cuts(sampler)), *arrays)
     merge, axes = partial(_merge, sampler), tuple(range(-len(sampler.shape), 0))
     drawn = da.reduction(drawn, merge, merge, axes, True, object, split_every=4, meta=drawn._meta)
-    return _boxes(partial(_choose, job, sampler), drawn)
+    return _boxes(partial(_choose, options, sampler), drawn)
 
 
 def _mosaic(
-    job: Job, sampler: Sampler, read: Callable[..., Pixels], arrays: list[Any], settings: Any
+    options: Options,
+    sampler: Sampler,
+    read: Callable[..., Pixels],
+    arrays: list[Any],
+    settings: Any,
 ) -> Any:
     """The second pass, which fits each tile with its margins."""
     ndim, cuts = len(sampler.shape), _cuts(sampler)
     axes = range(settings.ndim - ndim, settings.ndim)
     # Margins keep to the prior's grid, so that a tile's result is nearly that of the whole.
-    widths = (0,) * ndim if job.given.psf is None else job.given.psf.shape
+    widths = (0,) * ndim if options.psf is None else options.psf.shape
     grid = min(_OVERLAP[ndim], 32)
     margins = [_OVERLAP[ndim] + -(-width // grid) * grid for width in widths]
     margins = [min(margin, *along) for margin, along in zip(margins, cuts, strict=True)]
     depth = {axis: m * (len(c) > 1) for axis, m, c in zip(axes, margins, cuts, strict=True)}
     wide = (da.overlap.overlap(values, depth, "none") for values in arrays)
-    return _boxes(partial(_tile, job, read, cuts, margins), *wide, settings)
+    return _boxes(partial(_tile, options, read, cuts, margins), *wide, settings)
 
 
 def _boxes(function: Callable[..., Any], *arrays: Any) -> Any:
@@ -142,14 +160,16 @@ def _pixels(numbers: dict[str, Any], names: list[str], outer: int, *blocks: Any)
     return own.beside(*repeat) if repeat else own
 
 
-def _whole(job: Job, read: Callable[..., Pixels], _: object, *blocks: Any) -> Reconstruction:
-    result = job.run(read(*blocks))
-    warn_unconverged([result.residual], job.control)
+def _whole(
+    options: Options, read: Callable[..., Pixels], _: object, *blocks: Any
+) -> Reconstruction:
+    result = reconstruct_signal(read(*blocks), options)
+    warn_unconverged(result.residual, options.control)
     return result
 
 
 def _draw(
-    job: Job,
+    options: Options,
     sampler: Sampler,
     read: Callable[..., Pixels],
     cuts: list[tuple[int, ...]],
@@ -157,27 +177,29 @@ def _draw(
     *blocks: Any,
 ) -> list[Tile]:
     origin = (sum(along[:i]) for along, i in zip(cuts, index[-len(cuts) :], strict=True))
-    return sampler.draw(job.detector.screened(read(*blocks)), tuple(origin))
+    return sampler.draw(screen_pixels(read(*blocks), options), tuple(origin))
 
 
 def _merge(sampler: Sampler, draws: NDArray[Any], axis: object, keepdims: bool) -> NDArray[Any]:
     return _box(sampler.best(itertools.chain(*draws.flat)), draws.ndim)
 
 
-def _choose(job: Job, sampler: Sampler, _: object, tiles: NDArray[Any]) -> Any:
-    return job.choose(*sampler.joined(tiles.item()))
+def _choose(options: Options, sampler: Sampler, _: object, tiles: NDArray[Any]) -> Any:
+    excerpt, importance = sampler.joined(tiles.item())
+    return diagnose_and_choose(excerpt, options, importance)[1:]
 
 
 def _tile(
-    job: Job,
+    options: Options,
     read: Callable[..., Pixels],
     cuts: list[tuple[int, ...]],
     margins: list[int],
     index: tuple[int, ...],
     *blocks: Any,
 ) -> Reconstruction:
-    result = job.fit(job.detector.screened(read(*blocks[:-1])), blocks[-1].item())
-    warn_unconverged([result.residual], job.control)
+    pixels, (found, choice) = screen_pixels(read(*blocks[:-1]), options), blocks[-1].item()
+    result = fit_signal(pixels, build_model(pixels, found, options), found, choice, options)
+    warn_unconverged(result.residual, options.control)
     places = zip(cuts, margins, index[-len(cuts) :], strict=True)
     inner = tuple(slice(m * (i > 0), m * (i > 0) + along[i]) for along, m, i in places)
     maps = {name: getattr(result, name) for name in MAPS}

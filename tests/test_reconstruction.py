@@ -215,3 +215,19 @@ def test_ctrl_c_ends_a_solve_that_would_never_end(frames):
 def test_bad_input_is_refused_with_its_cause(counts, options, message):
     with pytest.raises(ValueError, match=message):
         bs.reconstruct(counts, **options)
+
+
+@pytest.mark.parametrize("method", ["auto", "tv", "wavelet"])
+def test_a_misspelt_wavelet_is_refused_under_any_method(method):
+    with pytest.raises(ValueError, match="'harr'"):
+        bs.reconstruct(np.ones((4, 4)), method=method, wavelet="harr")
+    bs.reconstruct(np.ones((4, 4)), method=method, wavelet="haar")  # as a run record spells it out
+
+
+def test_a_stack_has_converged_if_all_its_signals_have():
+    counts = np.random.default_rng(0).poisson([[[0]], [[5]]], (2, 20, 20))
+    assert bs.reconstruct(counts, method="tv", weight=1).converged
+    with pytest.warns(bs.ConvergenceWarning):
+        converged = bs.reconstruct(counts, method="tv", weight=1, max_iter=1).converged
+    assert not converged
+    assert (~converged).tolist() == [False, True]

@@ -5,8 +5,7 @@ import pytest
 from dask.distributed import Client, LocalCluster
 
 import pybernstop as bs
-from pybernstop import tiling
-from pybernstop.methods.learned import Learned
+from pybernstop import estimation, tiling
 from pybernstop.methods.selection import excerpt
 
 SCENE = np.tile(0.01 + 0.1 * bs.shepp_logan(70), (4, 4))[:270, :250]
@@ -73,8 +72,10 @@ def test_tiles_give_the_error_and_the_ignored_pixels_too():
 def test_no_chunk_is_loaded_and_no_tile_is_made_more_than_it_must(
     shape, chunks, loads, fits, monkeypatch
 ):
-    calls, fit = [], Learned.fit
-    monkeypatch.setattr(Learned, "fit", lambda *given: calls.append("fit") or fit(*given))
+    calls, fit = [], estimation.posterior
+    monkeypatch.setattr(
+        estimation, "posterior", lambda *a, **k: calls.append("fit") or fit(*a, **k)
+    )
     counts = da.ones(shape, chunks=chunks, dtype=int)
     counts = counts.map_blocks(lambda block: calls.append("load") or block, meta=counts._meta)
     result = bs.reconstruct(counts, counts + 9)

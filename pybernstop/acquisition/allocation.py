@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pybernstop._checks import Booleans, Floats, Integers
 from pybernstop.denoiser.posterior import posterior
-from pybernstop.model.binomial import Binomial
+from pybernstop.model.likelihoods import Binomial
 from pybernstop.stopping.posterior import detection_chance
 
 _DECAY = 0.5  # a pixel's squared error falls as trials^−0.5, since ever more detail comes to light

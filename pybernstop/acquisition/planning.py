@@ -20,7 +20,7 @@ from pybernstop.acquisition.allocation import looks_flat
 from pybernstop.acquisition.sampling import simulate
 from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning, as_block
 from pybernstop.denoiser.posterior import posterior
-from pybernstop.model.binomial import Binomial
+from pybernstop.model.likelihoods import Binomial
 from pybernstop.reconstruction import reconstruct
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.designing import design

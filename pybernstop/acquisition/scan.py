@@ -26,7 +26,7 @@ from pybernstop._checks import (
 from pybernstop._threads import count_workers
 from pybernstop.acquisition import checkpoint
 from pybernstop.acquisition.allocation import best_dwell, binned, share_out, spread
-from pybernstop.model.binomial import Binomial
+from pybernstop.model.likelihoods import Binomial
 from pybernstop.stopping.posterior import as_background
 from pybernstop.stopping.rule import MAX_DETECTION_COST
 

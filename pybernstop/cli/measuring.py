@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -10,21 +9,25 @@ import numpy as np
 
 import pybernstop as bs
 from pybernstop import plots
-from pybernstop._atomic import atomic_write
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.parameters import (
     Source,
     background_of,
     counts_and_trials,
     loaded,
+    matched,
     noise_options,
     number_or_auto,
     number_or_source,
     option,
     options_of,
     source,
+    with_names,
     with_noise,
 )
+from pybernstop.cli.table import format_table, tabulate_regions, write_table
+from pybernstop.inputs.labels import match_labels
+from pybernstop.inputs.preparation import prepare
 
 
 @click.command(cls=Command, writes=(".csv",), optional=True)
@@ -55,34 +58,22 @@ def measure(
     """
     found, pulses = counts_and_trials(counts, trials)
     options["background"] = background_of(found, options["background"])
-    regions = bs.measure(found.values, labels.read().values, pulses, **with_noise(loaded(options)))
-    *frames, label = places = np.nonzero(regions.pixels)
-    table: dict[str, Any] = {f"index{axis}": along for axis, along in enumerate(frames)}
-    table["label"] = label + 1
-    columns = regions.pixels, regions.mean, regions.error, *regions.interval(level)
-    for name, column in zip(("pixels", "mean", "error", "lower", "upper"), columns, strict=True):
-        table[name] = column[places]
-    rows = list(zip(*(column.tolist() for column in table.values()), strict=True))
+    values, numbered = with_names(found), matched(labels.read(), found)
+    regions = bs.measure(values, numbered, pulses, **with_noise(loaded(options, found)))
+    outer_letters = prepare(values, match_labels(numbered, values)[1]).stack.outer_letters
+    table = tabulate_regions(regions, level, outer_letters, found.calibration)
     unit = "counts per unit exposure" if pulses is None else "probability per pulse"
     noises = np.ravel(regions.noise)
-    lines = ["".join(f"{name:>13}" for name in table)]
-    lines += [
-        "".join(f"{x:13.6g}" if isinstance(x, float) else f"{x:13}" for x in row) for row in rows
-    ]
-    lines += [f"In {unit}, with {100 * level:g}% intervals"]
+    lines = [format_table(table), f"In {unit}, with {100 * level:g}% intervals"]
     if pulses is None:
         lines[-1] += f"; {noises[0]}, dispersion {np.ravel(regions.dispersion)[0]:.4g}"
         lines[-1] += " in the first signal" * (noises.size > 1)
-
-    def save(path: Path) -> None:
-        with atomic_write(path) as stream:
-            stream.write("".join(",".join(map(str, row)) + "\n" for row in [table, *rows]).encode())
 
     summary = {"unit": unit, "level": level, **table, "dispersion": regions.dispersion}
     summary["noise"] = np.frompyfunc(bs.Noise.summary, 1, 1)(regions.noise)
     return Outcome(
         summary,
         "\n".join(lines),
-        save,
+        lambda path: write_table(path, table),
         lambda axs: plots.plot_regions(regions, level=level, label=unit, ax=axs[0]),
     )

@@ -12,6 +12,7 @@ import click
 
 from pybernstop import Measurement, Noise, read
 from pybernstop.files.reading import FORMATS
+from pybernstop.inputs.preparation import Named
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -90,10 +91,34 @@ def numbers_or_letters(text: str) -> tuple[int, ...] | str:
     return letters.upper() if letters.isalpha() else whole_numbers(text)
 
 
-def loaded(options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with each file replaced by its array."""
+def with_names(found: Measurement) -> Any:
+    """A file's array, with the names of its axes if the file gives them."""
+    letters = found.calibration.axes
+    if len(letters) != found.values.ndim or found.calibration.signal_axes() is None:
+        return found.values
+    names = (
+        letter if letters.count(letter) == 1 else (letter, i) for i, letter in enumerate(letters)
+    )
+    return Named(found.values, tuple(names))
+
+
+def matched(found: Measurement, counts: Measurement | None) -> Any:
+    """A file's array, with the names of its axes only if the `counts` have the same axes.
+
+    Programs call any stack Z or T, so other files are matched by position.
+    """
+    own, other = with_names(found), counts and with_names(counts)
+    if isinstance(own, Named) and isinstance(other, Named):
+        lengths = [set(zip(x.dims, x.data.shape, strict=True)) for x in (own, other)]
+        if lengths[0] <= lengths[1]:
+            return own
+    return found.values
+
+
+def loaded(options: dict[str, Any], counts: Measurement | None = None) -> dict[str, Any]:
+    """The options, with each file replaced by its array, which is matched to the `counts`."""
     return {
-        name: value.read().values if isinstance(value, Source) else value
+        name: matched(value.read(), counts) if isinstance(value, Source) else value
         for name, value in options.items()
     }
 

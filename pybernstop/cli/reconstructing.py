@@ -27,6 +27,7 @@ from pybernstop.cli.parameters import (
     source,
     target,
     whole_numbers,
+    with_names,
     with_noise,
 )
 from pybernstop.files.writing import SUFFIXES
@@ -91,7 +92,7 @@ def reconstruct(
     psf, remark = take_psf(options, found)
     if not (same_grid := options["operator"] is None):
         options["operator"] = load_operator(options["operator"])
-    options = with_noise(loaded(options)) | {"psf": psf}
+    options = with_noise(loaded(options, found)) | {"psf": psf}
     if same_grid:
         volume = wants_volume(psf, options["method"])
         options["axes"] = signal_axes(found, options["axes"], volume=volume)
@@ -100,7 +101,7 @@ def reconstruct(
             "--error needs the learned prior alone: no --psf or --operator, and for a volume "
             "--method learned"
         )
-    result = bs.reconstruct(found.values, pulses, progress=True, **options)
+    result = bs.reconstruct(with_names(found), pulses, progress=True, **options)
     unit = "counts per unit exposure" if pulses is None else "probability per pulse"
     summary = {"shape": result.image.shape, "unit": unit, "axes": options["axes"]}
     text = f"Shape {result.image.shape}, in {unit}{remark}"
@@ -111,13 +112,13 @@ def reconstruct(
 
     def save(path: Path) -> None:
         bs.write(path, result.image, like=found if same_grid else None)
-        if error is not None:
+        if error is not None and result.error is not None:
             bs.write(error, result.error, like=found)
 
     def draw(axs: list[Axes]) -> None:
         if same_grid:
             model = {name: options[name] for name in _MODEL}
-            plots.plot_reconstruction(result, found.values, pulses, axs=axs, **model)
+            plots.plot_reconstruction(result, with_names(found), pulses, axs=axs, **model)
         else:
             plots.plot_image(result.image, ax=axs[0], title="result", label=unit)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 import pybernstop as bs
 from pybernstop import plots
+from pybernstop._warnings import warn
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.parameters import (
     Source,
@@ -22,12 +22,15 @@ from pybernstop.cli.parameters import (
     option,
     source,
     target,
+    with_names,
 )
 from pybernstop.files.writing import SUFFIXES
 from pybernstop.timing.histograms import percentiles
 
 _METRES_PER_NS = 0.299792458 / 2  # there and back
-_axis = option("axis", int, "The axis of time; 0 for a stack with one image a bin.", -1)
+_axis = option(
+    "axis", int, "The axis of time. By default the one that the file names, or the last."
+)
 
 
 @click.command(cls=Command, writes=SUFFIXES, each="histograms")
@@ -40,7 +43,7 @@ _axis = option("axis", int, "The axis of time; 0 for a stack with one image a bi
 @option("imag", target, "Also write the phasor's S to this file.")
 @_axis
 @option("workers")
-def lifetime(histograms: Source, axis: int, **options: Any) -> Outcome:
+def lifetime(histograms: Source, axis: int | None, **options: Any) -> Outcome:
     """Find the mean fluorescence lifetime, in ns, from HISTOGRAMS of arrival times.
 
     \b
@@ -54,7 +57,7 @@ def lifetime(histograms: Source, axis: int, **options: Any) -> Outcome:
     options |= {name: value for name, value in own.items() if options[name] is None}
     if options["period"] is None:
         raise ValueError(f"{histograms.path} does not say what the period is: give --period")
-    result = bs.lifetime(found.values, **loaded(options))
+    result = bs.lifetime(with_names(found), **loaded(options))
     return _outcome(result, ("lifetime", "intensity"), "ns", found, further, plots.plot_lifetime)
 
 
@@ -65,7 +68,7 @@ def lifetime(histograms: Source, axis: int, **options: Any) -> Outcome:
 @option("signal", target, "Also write the photons that each surface returns to this file.")
 @_axis
 @option("workers")
-def depth(histograms: Source, axis: int, signal: Path | None, **options: Any) -> Outcome:
+def depth(histograms: Source, axis: int | None, signal: Path | None, **options: Any) -> Outcome:
     """Find the depth, NaN where there is no surface, from a lidar's HISTOGRAMS.
 
     \b
@@ -79,18 +82,20 @@ def depth(histograms: Source, axis: int, signal: Path | None, **options: Any) ->
     unit = "bins" if step is None and options["bin_width"] is None else "m"
     if options["bin_width"] is None:
         options["bin_width"] = 1.0 if step is None else step * _METRES_PER_NS
-    result = bs.depth(found.values, progress=True, **loaded(options))
+    result = bs.depth(with_names(found), progress=True, **loaded(options))
     return _outcome(result, ("depth", "signal"), unit, found, {"signal": signal}, plots.plot_depth)
 
 
-def _read(histograms: Source, axis: int) -> tuple[bs.Measurement, float | None]:
+def _read(histograms: Source, axis: int | None) -> tuple[bs.Measurement, float | None]:
     """The histograms, with time last, and the width of a bin in ns if the file gives it."""
     found = replace(histograms, name=histograms.name or "histograms").read()
-    values, calibration = np.moveaxis(found.values, axis, -1), found.calibration
-    if "H" not in calibration.axes:  # a stack's pixel size holds if time was not its Y or X
-        others = [a for i, a in enumerate(calibration.axes) if i != axis % values.ndim]
-        fits = others[-2:] == ["Y", "X"]
-        calibration = replace(calibration, axes="".join(others)) if fits else bs.Calibration()
+    calibration = found.calibration
+    axis = calibration.axes.find("H") if axis is None else axis
+    values = np.moveaxis(found.values, axis, -1)
+    others = "".join(a for i, a in enumerate(calibration.axes) if i != axis % values.ndim)
+    # A stack's names and pixel size hold only if time was not what the file calls Y or X.
+    fits = "H" in calibration.axes or {"Y", "X"} <= set(others)
+    calibration = replace(calibration, axes=others + "H") if fits else bs.Calibration()
     step = calibration.steps.get("H", [None])[0]
     return replace(found, values=values, calibration=calibration), step
 
@@ -108,7 +113,7 @@ def _outcome(
     low, median, high = percentiles(values, photons, [5, 50, 95])
     share = np.isfinite(values).mean()
     if not share:
-        warnings.warn(f"the histograms show no {names[0]}: is time on --axis?", stacklevel=1)
+        warn(f"the histograms show no {names[0]}: is time on --axis?")
     summary = {"shape": values.shape, "unit": unit, names[1]: photons.mean(), "found": share}
     summary[names[0]] = {"5%": low, "median": median, "95%": high}
     text = (

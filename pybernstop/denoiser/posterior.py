@@ -10,10 +10,10 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
-from pybernstop.denoiser import denoise
-from pybernstop.model.likelihood import TINY, Moments
-from pybernstop.model.negative_binomial import count_deviance
-from pybernstop.model.smoothing import blurred, box_mean, neighbours
+from pybernstop.denoiser.network import denoise
+from pybernstop.inputs.axes import frame_axis
+from pybernstop.model.likelihoods import TINY, Likelihood, count_deviance
+from pybernstop.model.smoothing import blurred, box_mean
 
 # The prior was trained on up to some ten thousand counts a pixel, and fails beyond a million.
 _MANY, _PRECISE = 1e3, 1e6
@@ -30,19 +30,7 @@ class Posterior(NamedTuple):
     variance: Floats
 
 
-def frame_axis(shape: tuple[int, ...]) -> int:
-    """The axis that counts a volume's planes: the first, unless the last is the odd one out.
-
-    Examples
-    --------
-    >>> frame_axis((20, 480, 640)), frame_axis((480, 640, 20)), frame_axis((1000, 128, 32))
-    (0, 2, 0)
-    """
-    first, middle, last = shape
-    return 2 if 2 * last <= min(first, middle) and middle / last > first / middle else 0
-
-
-def posterior(data: Moments, workers: int = 1, axis: int | None = None) -> Posterior:
+def posterior(data: Likelihood, workers: int = 1, axis: int | None = None) -> Posterior:
     """The prior's estimate of a line, an image, or each plane of a volume, in turn along `axis`.
 
     A background that is even, in units of the signal, is denoised with it and then taken off.
@@ -74,7 +62,7 @@ def posterior(data: Moments, workers: int = 1, axis: int | None = None) -> Poste
     return Posterior(mean, variance)
 
 
-def plane_by_plane(data: Moments, axis: int, workers: int) -> Posterior:
+def plane_by_plane(data: Likelihood, axis: int, workers: int) -> Posterior:
     """The prior's estimate of each plane of a volume, in turn along `axis`."""
     shape = data.counts.shape
     whole, threads = Posterior(np.empty(shape), np.empty(shape)), max(workers // shape[axis], 1)
@@ -87,7 +75,7 @@ def plane_by_plane(data: Moments, axis: int, workers: int) -> Posterior:
     return whole
 
 
-def _tamed(data: Moments) -> Moments:
+def _tamed(data: Likelihood) -> Likelihood:
     """Heavy-tailed counts, divided by their excess variance at a rate that is averaged widely.
 
     The prior does this too, but its rate follows each large count, and so weighs the flux down.
@@ -99,14 +87,14 @@ def _tamed(data: Moments) -> Moments:
     return replace(data.only(kept), background=data.background * kept, dispersion=math.inf)
 
 
-def _keep_lone_sources(data: Moments, mean: Floats, variance: Floats) -> None:
+def _keep_lone_sources(data: Likelihood, mean: Floats, variance: Floats) -> None:
     """Give a pixel its own estimate if it is far brighter than any neighbour's could explain.
 
     On texture the prior takes such a pixel for noise, unless it is some twenty times as bright.
     """
     suspects = np.flatnonzero(data.counts > 1.2 * data.mean(mean) + 4)
     places = np.unravel_index(suspects, mean.shape)
-    steps = np.argwhere(neighbours(mean.ndim)).T[:, :, None] - 1
+    steps = np.argwhere(np.ones((3,) * mean.ndim)).T[:, :, None] - 1
     near = np.ravel_multi_index(tuple(np.array(places)[:, None] + steps), mean.shape, "clip")
     own = data[places]
     expected = own.mean(np.max(mean.take(near), axis=0, where=near != suspects, initial=0))
@@ -117,7 +105,7 @@ def _keep_lone_sources(data: Moments, mean: Floats, variance: Floats) -> None:
         variance[places] = own.unit_variance(rate) / own.sensitivity
 
 
-def _defer_to_counts(data: Moments, mean: Floats, variance: Floats) -> None:
+def _defer_to_counts(data: Likelihood, mean: Floats, variance: Floats) -> None:
     """Give a pixel its own estimate where that is very precise, or rules the prior's out."""
     own = data.pointwise()
     spread = np.maximum(data.unit_variance(own), data.unit_variance(mean))
@@ -127,7 +115,7 @@ def _defer_to_counts(data: Moments, mean: Floats, variance: Floats) -> None:
     np.copyto(variance, spread, where=better | (spread < variance))
 
 
-def _over_uneven_background(data: Moments, workers: int) -> tuple[Floats, Floats]:
+def _over_uneven_background(data: Likelihood, workers: int) -> tuple[Floats, Floats]:
     """Weighted means of the pixels' own rates, (counts − baseline)/sensitivity.
 
     Let u be the typical signal, t = u + offset, and g the mean of t around a pixel. The prior is

@@ -1,25 +1,22 @@
-"""Finding a detector's noise from its data: on request, or where they clearly are not counts."""
+"""Diagnosis a detector's noise from its data: on request, or where they clearly are not counts."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop.diagnosis.variance import Curve, fit_line, spatial_curve, temporal_curve
-from pybernstop.diagnosis.verdict import Finding, verdict
-from pybernstop.inputs.stacks import Stack
-from pybernstop.model.noise import COUNTS, Noise
-from pybernstop.model.observation import Pixels, as_pixels
+from pybernstop.diagnosis.verdict import Diagnosis, verdict
+from pybernstop.inputs.noise import COUNTS, Noise
+from pybernstop.inputs.pixels import Pixels
+from pybernstop.inputs.preparation import Axes, prepare
 
 _MOST_VALUES = 2**22  # of repeated frames, for a gain to well under 1%
 
 
-def fit_noise(
-    frames: ArrayLike, *, mask: ArrayLike | None = None, axes: int | Sequence[int] | None = None
-) -> Noise:
+def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = None) -> Noise:
     """The `Noise` of a detector, from one frame or from repeated ones.
 
     It is the straight line through the variance at each brightness, so the scene should have both
@@ -43,9 +40,8 @@ def fit_noise(
     >>> round(noise.gain), round(noise.offset)
     (4, 100)
     """
-    pixels = as_pixels(frames, mask=mask)
-    stack = Stack(pixels.counts.shape, axes)
-    signals = Pixels(*map(stack.split, pixels))
+    data = prepare(frames, axes, mask=mask)
+    signals, stack = data.pixels(), data.stack
     if stack.count == 1:
         curve = spatial_curve(signals.part((0,) * len(stack.outer)))
     else:
@@ -59,7 +55,7 @@ def fit_noise(
     return fit_line(curve)[0]
 
 
-def examine(pixels: Pixels, dispersion: float | None = None, *, image: bool = True) -> Finding:
+def examine(pixels: Pixels, dispersion: float | None = None, *, image: bool = True) -> Diagnosis:
     """Counts, unless one signal's values clearly show otherwise.
 
     A `dispersion` that is given is kept. Unless they form an `image`, neighbours need not agree.
@@ -67,13 +63,13 @@ def examine(pixels: Pixels, dispersion: float | None = None, *, image: bool = Tr
     pixels = _typical(pixels)
     values, lowest = pixels.counts, float(pixels.counts.min())
     if values.dtype == bool or lowest == values.max():
-        return Finding(Noise(offset=min(lowest, 0)), dispersion or math.inf)
+        return Diagnosis(Noise(offset=min(lowest, 0)), dispersion or math.inf)
     step, base = _lattice(pixels)
     countable = step > 0 and lowest >= 0
-    found = Finding(Noise(step, base) if countable and (step, base) != (1, 0) else COUNTS)
+    found = Diagnosis(Noise(step, base) if countable and (step, base) != (1, 0) else COUNTS)
     if not countable:
         curve = _difference(pixels) or spatial_curve(pixels)
-        found = Finding(Noise(offset=min(lowest, 0)) if curve is None else fit_line(curve)[0])
+        found = Diagnosis(Noise(offset=min(lowest, 0)) if curve is None else fit_line(curve)[0])
     elif image and dispersion in (None, math.inf):
         difference = _difference(pixels)
         if curve := difference or spatial_curve(pixels):

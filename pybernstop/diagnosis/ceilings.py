@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pybernstop._checks import Booleans
-from pybernstop.model.observation import Pixels
+from pybernstop.inputs.pixels import Pixels
 
 _SPILL = 1 / 256  # optics spill more than this share of a saturated spot's value onto its rim
 _BAND = 0.25  # a gap between modules is narrower than this share of the frame, and its rim darker

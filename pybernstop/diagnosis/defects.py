@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,15 +10,15 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import Booleans, Floats
 from pybernstop.diagnosis.ceilings import without_ceiling
 from pybernstop.diagnosis.variance import fit_line, spatial_curve
-from pybernstop.inputs.stacks import Stack
-from pybernstop.model.noise import COUNTS
-from pybernstop.model.observation import Pixels, as_pixels
+from pybernstop.inputs.noise import COUNTS
+from pybernstop.inputs.pixels import as_pixels
+from pybernstop.inputs.preparation import Axes, prepare
 from pybernstop.model.smoothing import neighbours
 
 _SIGMAS = 5.5  # chance passes this in one pixel of fifty million
 
 
-def find_defects(frames: ArrayLike, *, axes: int | Sequence[int] | None = None) -> Booleans:
+def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
     """A `mask` of hot, dead and flagged pixels, from dark frames or from data.
 
     A pixel is hot or dead if its sum over the frames lies 5.5 standard deviations beyond all but
@@ -44,9 +43,8 @@ def find_defects(frames: ArrayLike, *, axes: int | Sequence[int] | None = None) 
     >>> np.argwhere(find_defects(dark))
     array([[3, 4]])
     """
-    pixels = as_pixels(frames)
-    stack = Stack(pixels.counts.shape, axes)
-    signals = Pixels(*map(stack.split, pixels))
+    data = prepare(frames, axes)
+    signals, stack = data.pixels(), data.stack
     total, taken = np.zeros(stack.shape), np.zeros(stack.shape)
     brightest = np.full(stack.shape, -math.inf)
     for index in np.ndindex(stack.outer):
@@ -56,12 +54,12 @@ def find_defects(frames: ArrayLike, *, axes: int | Sequence[int] | None = None) 
         np.maximum(brightest, frame.counts, out=brightest, where=~frame.ignored)
     flagged = taken <= stack.count / 2
     if flagged.all():
-        return flagged
+        return data.label_signal(flagged)
     if stack.count > 2:  # a cosmic ray strikes one frame
         total, taken = total - np.where(flagged, 0, brightest), taken - 1
     total *= taken.max() / np.maximum(taken, 1)
     total[flagged] = np.median(total[~flagged])
-    return np.asarray(flagged | _outliers(total) | _dead_lines(total * ~flagged))
+    return data.label_signal(flagged | _outliers(total) | _dead_lines(total * ~flagged))
 
 
 def _outliers(total: Floats) -> Booleans:

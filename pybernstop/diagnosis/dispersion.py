@@ -8,8 +8,6 @@ unknown mean, so the estimate needs no image and has no bias at low counts.
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,11 +15,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import Floats
-from pybernstop.inputs.stacks import Stack
+from pybernstop._warnings import warn
+from pybernstop.inputs.pixels import require_counts
+from pybernstop.inputs.preparation import Axes, prepare
 from pybernstop.model.arrays import outer
-from pybernstop.model.likelihood import TINY, Likelihood
-from pybernstop.model.negative_binomial import count_deviance, draw_counts
-from pybernstop.model.observation import as_pixels, require_counts
+from pybernstop.model.likelihoods import TINY, Likelihood, count_deviance, draw_counts
 from pybernstop.model.operators import Operator
 from pybernstop.solvers.iteration import Control
 from pybernstop.solvers.penalties import L1
@@ -53,7 +51,7 @@ def fit_dispersion(
     *,
     exposure: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    axes: int | Sequence[int] | None = None,
+    axes: Axes = None,
 ) -> float:
     """The r for which counts of mean μ have variance μ + μ²/r; ``math.inf`` for Poisson counts.
 
@@ -79,10 +77,9 @@ def fit_dispersion(
     >>> fit_dispersion(rng.poisson(40, (10, 64, 64)))
     inf
     """
-    pixels = as_pixels(counts, exposure=exposure, mask=mask)
-    require_counts(pixels.counts)
-    stack = Stack(pixels.counts.shape, axes)
-    detections, gain = (stack.split(values) for values in pixels[:2])
+    data = prepare(counts, axes, exposure=exposure, mask=mask)
+    (detections, gain, *_), stack = data.pixels(), data.stack
+    require_counts(detections)
     if np.unique(detections[gain > 0]).size == 1:
         return math.inf
     if stack.count > 1:
@@ -95,7 +92,7 @@ def fit_dispersion(
             "have two counts between them"
         )
     if found.dispersion == math.inf and _dispersion(min(3 * found.error, 1), 0, found.members) < 1:
-        warnings.warn("cannot tell these few counts from overdispersed ones", stacklevel=2)
+        warn("cannot tell these few counts from overdispersed ones")
     return found.dispersion
 
 

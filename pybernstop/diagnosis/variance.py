@@ -17,9 +17,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from pybernstop._checks import Booleans, Floats, Integers
-from pybernstop.model.likelihood import TINY
-from pybernstop.model.noise import Noise
-from pybernstop.model.observation import Pixels
+from pybernstop.inputs.noise import Noise
+from pybernstop.inputs.pixels import Pixels
+from pybernstop.model.likelihoods import TINY
 
 _BLOCKS = 1024  # enough for the variance of each tone to a few percent
 _TONES = 8

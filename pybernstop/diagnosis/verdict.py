@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pybernstop._checks import Booleans
+from pybernstop._checks import Booleans, Floats
 from pybernstop.diagnosis.variance import Curve, fit_line, fit_parabola
-from pybernstop.model.noise import COUNTS, Noise
+from pybernstop.inputs.noise import COUNTS, Noise
 
 _HARMLESS = 0.2  # a variance this near Poisson's, as a logarithm, costs the image little
 _DETAIL = 0.5  # a tone with more `Curve.texture` than this tells little of the noise
@@ -24,12 +24,14 @@ _MOST_GAIN = 500  # of a detector that gives whole numbers: an EMCCD at its high
 _INEXACT = 0.04  # no law holds more exactly than this
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """What the data show. If that is counts, `alternative` holds options that would fit too."""
 
     noise: Noise = COUNTS
     dispersion: float = math.inf
     alternative: dict[str, Any] | None = None
+    psf: Floats | None = None
+    psf_change: str = ""
 
 
 class _Limits(NamedTuple):
@@ -58,14 +60,14 @@ class _Excess(NamedTuple):
     graded: bool  # whether the tones differ in brightness, or only by chance
 
 
-def verdict(curve: Curve, plain: Noise, *, repeated: bool) -> Finding:
+def verdict(curve: Curve, plain: Noise, *, repeated: bool) -> Diagnosis:
     """On values that could be counts in steps of `plain`'s gain, or on a `repeated` frame's."""
     counted = _in_counts(curve, plain)
     if _below_poisson(counted):
-        return Finding(fit_line(curve)[0])
+        return Diagnosis(fit_line(curve)[0])
     excess = _clear_excess(counted)
     if excess is None:
-        return Finding(plain)
+        return Diagnosis(plain)
 
     if excess.graded and np.mean(_calm(curve)) >= 0.5:  # a flat sky's law must fit its stars too
         curve = curve.part(_calm(curve))
@@ -79,15 +81,15 @@ def verdict(curve: Curve, plain: Noise, *, repeated: bool) -> Finding:
     limits = _FLAT if not excess.graded else _REPEATED if repeated else graded
     fits = min(straight, curved) <= limits.misfit * curve.mean.size
     if not (fits and (limits is _REPEATED or _could_be_noise(excess, limits))):
-        return Finding(plain)
+        return Diagnosis(plain)
     # If either law would be taken, the line must earn its offset, which is unsafe in the dark.
     strong = excess.t > limits.t
     sloped = curved - straight > (_FLAT.lead if strong else limits.lead)
     law: dict[str, Any] = {"noise": line} if sloped else {"dispersion": dispersion}
     clear = not _crowded_stars(curve) if sloped else strong
     if limits is _REPEATED or (clear and _shows_photons(excess)):
-        return Finding(plain)._replace(**law)
-    return Finding(plain, alternative=law)
+        return Diagnosis(plain)._replace(**law)
+    return Diagnosis(plain, alternative=law)
 
 
 def _in_counts(curve: Curve, noise: Noise) -> Curve:

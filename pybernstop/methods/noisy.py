@@ -10,7 +10,7 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop.methods.penalised import quick_image
 from pybernstop.methods.selection.weights import best_factor
-from pybernstop.model.likelihood import Likelihood
+from pybernstop.model.likelihoods import Likelihood
 from pybernstop.model.smoothing import blur_risk, box_mean, mean_where_seen, supported
 from pybernstop.solvers import denoising
 from pybernstop.solvers.grid import Grid

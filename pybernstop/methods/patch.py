@@ -18,11 +18,11 @@ import math
 import numpy as np
 
 from pybernstop._checks import Floats
+from pybernstop.methods.estimator import Estimator
 from pybernstop.methods.grouping import Pass, collaborate
-from pybernstop.methods.method import EVERYTHING, Estimator
 from pybernstop.methods.noisy import NoisySignal
 from pybernstop.methods.selection.splitting import adaptive
-from pybernstop.model.likelihood import Likelihood
+from pybernstop.model.likelihoods import Likelihood
 from pybernstop.model.operators import Operator
 from pybernstop.model.smoothing import blurred, box_mean
 from pybernstop.solvers.iteration import Control, Solution
@@ -32,31 +32,30 @@ FINE = Pass(side=6, members=64, step=5, radius=12, noise=0.92)
 COARSE = Pass(side=16, members=64, step=9, radius=12, noise=0.9)
 
 
-class Patch(Estimator):
+def _known_weight(likelihood: Likelihood, workers: int) -> float | None:
+    if adaptive(likelihood):  # the noise is then too roughly known for the rule below
+        return None
+    # About 1 suits a scene with visible detail. Smoother or noisier ones need more, as the best
+    # width of a Gaussian blur shows at a hundredth of the cost of a search.
+    return min(0.82 + (NoisySignal(likelihood, workers).best_width() / 4) ** 2, 30)
+
+
+def _estimate(
+    likelihood: Likelihood,
+    operator: Operator,
+    weight: float,
+    control: Control,
+    start: Solution | None,
+) -> Solution:
     """Thresholding, then the mean of two regressions. The weight scales the noise variance."""
+    if weight == 0 or not likelihood.counts.any():
+        return Solution(likelihood.pointwise())
+    passes = PatchFilter(NoisySignal(likelihood, control.workers), control.workers, weight)
+    fine, coarse = passes.regressed(passes.thresholded())
+    return Solution(np.clip((fine + coarse) / 2, 0, likelihood.upper))
 
-    name, takes = "patch", EVERYTHING - {"psf", "operator", "solver"}
 
-    def known_weight(self, likelihood: Likelihood, workers: int) -> float | None:
-        if adaptive(likelihood):  # the noise is then too roughly known for the rule below
-            return None
-        # About 1 suits a scene with visible detail. Smoother or noisier ones need more, as the best
-        # width of a Gaussian blur shows at a hundredth of the cost of a search.
-        return min(0.82 + (NoisySignal(likelihood, workers).best_width() / 4) ** 2, 30)
-
-    def estimate(
-        self,
-        likelihood: Likelihood,
-        operator: Operator,
-        weight: float,
-        control: Control,
-        start: Solution | None = None,
-    ) -> Solution:
-        if weight == 0 or not likelihood.counts.any():
-            return Solution(likelihood.pointwise())
-        passes = PatchFilter(NoisySignal(likelihood, control.workers), control.workers, weight)
-        fine, coarse = passes.regressed(passes.thresholded())
-        return Solution(np.clip((fine + coarse) / 2, 0, likelihood.upper))
+PATCH = Estimator("patch", _estimate, known_weight=_known_weight)
 
 
 class PatchFilter:

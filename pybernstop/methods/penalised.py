@@ -1,18 +1,19 @@
-"""The methods that return the plain minimiser of a likelihood plus a penalty."""
+"""The methods that return the plain minimiser of a likelihood plus a weight times a penalty."""
 
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop.denoiser.posterior import posterior
-from pybernstop.methods.method import EVERYTHING, Estimator
-from pybernstop.model.least_squares import LeastSquares
-from pybernstop.model.likelihood import TINY, Likelihood
+from pybernstop.methods.estimator import Estimator
+from pybernstop.model.likelihoods import TINY, LeastSquares, Likelihood
 from pybernstop.model.operators import Identity, Operator, Padded
 from pybernstop.solvers.iteration import ROUGH, Control, Solution
 from pybernstop.solvers.penalties import L1, TotalVariation, WaveletL1
@@ -20,87 +21,113 @@ from pybernstop.solvers.problem import Problem
 from pybernstop.solvers.solve import solve
 from pybernstop.solvers.wavelets import WaveletBasis
 
-
-class Penalised(Estimator):
-    """Likelihood + weight·penalty. A useful weight is about the noise in the gradient."""
-
-    degree, growth = 1, 0.5
-
-    @abstractmethod
-    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem: ...
-
-    def estimate(
-        self,
-        likelihood: Likelihood,
-        operator: Operator,
-        weight: float,
-        control: Control,
-        start: Solution | None = None,
-    ) -> Solution:
-        return solve(self.problem(likelihood, operator, weight), control, start, self.solver)
-
-    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
-        variance = likelihood.unit_variance(np.array(likelihood.typical))
-        return 0.6 * math.sqrt(np.mean(likelihood.sensitivity / variance)) * operator.noise_gain
-
-    def objective(
-        self, likelihood: Likelihood, operator: Operator, weight: float, image: Floats, workers: int
-    ) -> float:
-        problem = replace(self.problem(likelihood, operator, weight), workers=workers)
-        return problem.objective(image.reshape(-1))
+MakeProblem: TypeAlias = Callable[[Likelihood, Operator, float], Problem]
 
 
-class TV(Penalised):
-    name = "tv"
-
-    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
-        return Problem(likelihood, operator, TotalVariation(operator.shape), weight)
-
-    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
-        # Where counts are very sparse, the weight must level each one, or it is left as a spike.
-        one_count = min(operator.noise_gain, 1) ** 2 / likelihood.typical
-        return max(super().first_weight(likelihood, operator), 0.5 * one_count)
-
-
-class Sparse(Penalised):
-    name = "l1"
-
-    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
-        return Problem(likelihood, operator, L1(operator.shape), weight)
+def _minimise(
+    make: MakeProblem,
+    data: Likelihood,
+    operator: Operator,
+    weight: float,
+    control: Control,
+    start: Solution | None,
+) -> Solution:
+    return solve(make(data, operator, weight), control, start)
 
 
-@dataclass(frozen=True)
-class Wavelet(Penalised):
-    """Its image is padded with free pixels, to a shape that the basis can halve."""
+def _objective(
+    make: MakeProblem,
+    data: Likelihood,
+    operator: Operator,
+    weight: float,
+    image: Floats,
+    workers: int,
+) -> float:
+    return replace(make(data, operator, weight), workers=workers).objective(image.reshape(-1))
 
-    name = "wavelet"
 
-    def __post_init__(self) -> None:
-        WaveletBasis(self.wavelet, (1,))  # refuses a bad name before any work is done
+def _first_weight(data: Likelihood, operator: Operator) -> float:
+    """A useful weight is about the standard deviation of the likelihood's gradient."""
+    variance = data.unit_variance(np.array(data.typical))
+    return 0.6 * math.sqrt(np.mean(data.sensitivity / variance)) * operator.noise_gain
 
-    def estimate(
-        self,
-        likelihood: Likelihood,
-        operator: Operator,
-        weight: float,
-        control: Control,
-        start: Solution | None = None,
-    ) -> Solution:
-        if operator.averages and likelihood.counts.any() and not likelihood.exposure.all():
-            likelihood = _without_holes(likelihood, control.workers)
-        return super().estimate(likelihood, operator, weight, control, start)
 
-    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
-        basis = WaveletBasis(self.wavelet, operator.shape)
+def _make_estimator(name: str, make: MakeProblem) -> Estimator:
+    estimate, objective = partial(_minimise, make), partial(_objective, make)
+    return Estimator(name, estimate, _first_weight, objective=objective, degree=1, growth=0.5)
+
+
+def _tv_problem(data: Likelihood, operator: Operator, weight: float) -> Problem:
+    return Problem(data, operator, TotalVariation(operator.shape), weight)
+
+
+def _first_tv_weight(data: Likelihood, operator: Operator) -> float:
+    # Where counts are very sparse, the weight must flatten a single count, or it stays as a spike.
+    one_count = min(operator.noise_gain, 1) ** 2 / data.typical
+    return max(_first_weight(data, operator), 0.5 * one_count)
+
+
+def _l1_problem(data: Likelihood, operator: Operator, weight: float) -> Problem:
+    return Problem(data, operator, L1(operator.shape), weight)
+
+
+def _log_tv_problem(data: Likelihood, operator: Operator, weight: float) -> Problem:
+    """TV on log μ or logit p has the same minimiser as Σ m/2·(p − k/m)² + weight·TV(p)."""
+    return _tv_problem(LeastSquares.like(data), operator, weight)
+
+
+def _first_log_tv_weight(data: Likelihood, operator: Operator) -> float:
+    variance = data.sensitivity * data.unit_variance(np.array(data.typical))
+    return 0.6 * float(np.sqrt(variance.mean()))
+
+
+def _log_tv_objective(
+    data: Likelihood, operator: Operator, weight: float, image: Floats, workers: int
+) -> float:
+    link = np.log(np.maximum(image, TINY))
+    if data.binomial:
+        link -= np.log(np.maximum(1 - image, TINY))
+    return data.value(image) + weight * TotalVariation(operator.shape).value(link, workers)
+
+
+TV = replace(_make_estimator("tv", _tv_problem), first_weight=_first_tv_weight)
+SPARSE = _make_estimator("l1", _l1_problem)
+LOG_TV = Estimator(
+    "log-tv",
+    partial(_minimise, _log_tv_problem),
+    _first_log_tv_weight,
+    objective=_log_tv_objective,
+    growth=0.5,
+)
+
+
+def wavelet_estimator(wavelet: str) -> Estimator:
+    """The ℓ1 norm of wavelet coefficients. Its image is padded to a shape that can be halved."""
+
+    def make(data: Likelihood, operator: Operator, weight: float) -> Problem:
+        basis = WaveletBasis(wavelet, operator.shape)
         if basis.shape != operator.shape:
             operator = Padded(operator, basis.shape)
-        return Problem(likelihood, operator, WaveletL1(basis), weight)
+        return Problem(data, operator, WaveletL1(basis), weight)
+
+    def estimate(
+        data: Likelihood,
+        operator: Operator,
+        weight: float,
+        control: Control,
+        start: Solution | None,
+    ) -> Solution:
+        if operator.averages and data.counts.any() and not data.exposure.all():
+            data = _fill_holes(data, control.workers)
+        return _minimise(make, data, operator, weight, control, start)
+
+    return replace(_make_estimator("wavelet", make), estimate=estimate)
 
 
-def _without_holes(data: Likelihood, workers: int) -> Likelihood:
+def _fill_holes(data: Likelihood, workers: int) -> Likelihood:
     """The data, with their expected values in any hole that is three pixels wide or more.
 
-    The penalty is least for darkness, so it would not fill such a hole from its neighbours.
+    The penalty is least for a dark image, so it would leave such a hole dark.
     """
     from scipy.ndimage import binary_opening
 
@@ -113,31 +140,8 @@ def _without_holes(data: Likelihood, workers: int) -> Likelihood:
     return replace(filled, counts=np.where(holes, expected, data.counts))
 
 
-class LogTV(TV):
-    """TV on log μ or logit p. Its minimiser is that of Σ m/2·(p − k/m)² + weight·TV(p)."""
-
-    name, degree = "log-tv", 0
-    takes = EVERYTHING - {"psf", "operator", "background", "dispersion"}
-
-    def problem(self, likelihood: Likelihood, operator: Operator, weight: float) -> Problem:
-        return super().problem(LeastSquares.like(likelihood), operator, weight)
-
-    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
-        variance = likelihood.sensitivity * likelihood.unit_variance(np.array(likelihood.typical))
-        return 0.6 * float(np.sqrt(variance.mean()))
-
-    def objective(
-        self, likelihood: Likelihood, operator: Operator, weight: float, image: Floats, workers: int
-    ) -> float:
-        link = np.log(np.maximum(image, TINY))
-        if likelihood.binomial:
-            link -= np.log(np.maximum(1 - image, TINY))
-        penalty = TotalVariation(operator.shape).value(link, workers)
-        return likelihood.value(image) + weight * penalty
-
-
-def quick_image(likelihood: Likelihood, workers: int = 1) -> Floats:
+def quick_image(data: Likelihood, workers: int = 1) -> Floats:
     """A rough signal that keeps its edges, and needs no search for a weight."""
-    method, direct = LogTV(), Identity(likelihood.counts.shape)
-    weight = method.first_weight(likelihood, direct)
-    return method.estimate(likelihood, direct, weight, ROUGH.with_workers(workers)).image
+    direct = Identity(data.counts.shape)
+    weight = LOG_TV.first_weight(data, direct)
+    return LOG_TV.estimate(data, direct, weight, ROUGH.with_workers(workers), None).image

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.methods.method import Estimator
-from pybernstop.model.least_squares import LeastSquares
-from pybernstop.model.likelihood import Likelihood
+from pybernstop.methods.estimator import Estimator
+from pybernstop.model.likelihoods import LeastSquares, Likelihood
 from pybernstop.model.operators import Operator
 from pybernstop.model.smoothing import back_project, box_mean, supported
 from pybernstop.solvers.iteration import ROUGH, Control, Solution
@@ -24,44 +23,36 @@ _MAGNIFIED = 2.0
 _FLOOR = 0.1  # of the mean level: the noise is taken to be at least that of this much signal
 
 
-class _Round(NamedTuple):
-    """A data term and, along each axis, the weight and the noise σ of each edge."""
-
-    term: Likelihood
-    weights: list[Floats]
-    noises: list[Floats]
+# A data term and, along each axis, the weight and the noise σ of each edge.
+_Round: TypeAlias = tuple[Likelihood, list[Floats], list[Floats]]
 
 
-class ReweightedTV(Estimator):
+def _estimate(
+    likelihood: Likelihood,
+    operator: Operator,
+    weight: float,
+    control: Control,
+    start: Solution | None,
+) -> Solution:
     """Rounds of TV in which an edge weighs 1/(σ + |its jump in the last round|/1.2).
 
     σ is the noise of a pixel there, so one weight, near 1, suits dark and bright parts alike, and
     a jump well above the noise goes almost unpenalised.
     """
 
-    name, tol = "reweighted-tv", 1e-4
+    if not likelihood.counts.any():
+        return Solution(np.zeros(operator.shape))
+    early = replace(control, tol=max(control.tol, ROUGH.tol), report=None)
+    image, iterations = None, 0
+    for later in range(ROUNDS - 1, -1, -1):
+        problem = reweighted(likelihood, operator, weight, image)
+        start = solve(problem, early if later else control, start)
+        image, iterations = start.image, iterations + start.iterations
+    assert start is not None
+    return start._replace(iterations=iterations)
 
-    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
-        return 0.8
 
-    def estimate(
-        self,
-        likelihood: Likelihood,
-        operator: Operator,
-        weight: float,
-        control: Control,
-        start: Solution | None = None,
-    ) -> Solution:
-        if not likelihood.counts.any():
-            return Solution(np.zeros(operator.shape))
-        early = replace(control, tol=max(control.tol, ROUGH.tol), report=None)
-        image, iterations = None, 0
-        for later in range(ROUNDS - 1, -1, -1):
-            problem = reweighted(likelihood, operator, weight, image)
-            start = solve(problem, early if later else control, start, self.solver)
-            image, iterations = start.image, iterations + start.iterations
-        assert start is not None
-        return start._replace(iterations=iterations)
+REWEIGHTED_TV = Estimator("reweighted-tv", _estimate, lambda data, operator: 0.8)
 
 
 def reweighted(
@@ -105,7 +96,7 @@ def _direct(data: Likelihood, image: Floats | None) -> _Round:
     ]
     units = usual.unit_variance(level)
     term = LeastSquares.like(data).only(units / data.unit_variance(level))
-    return _Round(term, weights, [u / w for u, w in zip(_on_edges(units), weights, strict=True)])
+    return (term, weights, [u / w for u, w in zip(_on_edges(units), weights, strict=True)])
 
 
 def _indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Round:
@@ -122,7 +113,7 @@ def _indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Ro
     noises = _on_edges(np.maximum(information, least) ** -0.5)
     spread = operator.noise_gain * np.sqrt(information.size / data.counts.size)
     # Undoing the operator magnifies the noise, so a jump must be that much larger to be believed.
-    return _Round(data, [spread / n for n in noises], [_MAGNIFIED / spread * n for n in noises])
+    return (data, [spread / n for n in noises], [_MAGNIFIED / spread * n for n in noises])
 
 
 def _raised(level: Floats, data: Likelihood) -> Floats:

@@ -13,11 +13,12 @@ from dataclasses import replace
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.denoiser.posterior import Posterior, frame_axis, plane_by_plane, posterior
-from pybernstop.methods.volumes import Pooled
-from pybernstop.model.likelihood import Likelihood, Moments
-from pybernstop.model.negative_binomial import NegativeBinomial
-from pybernstop.model.operators import Identity, Operator
+from pybernstop.denoiser.posterior import Posterior, plane_by_plane, posterior
+from pybernstop.inputs.axes import frame_axis
+from pybernstop.methods.volumes import pool_frames
+from pybernstop.model.likelihoods import Likelihood, NegativeBinomial
+from pybernstop.model.observation import Model
+from pybernstop.model.operators import Operator
 from pybernstop.model.psf import box_around
 from pybernstop.model.smoothing import box_mean, mean_where_seen
 from pybernstop.solvers.em import EM
@@ -35,8 +36,27 @@ def denoised(data: Likelihood, workers: int) -> Posterior:
     """The signal's posterior. A volume's planes are pooled, which leaves only a rough variance."""
     if data.counts.ndim < 3:
         return posterior(data, workers)
-    mean = Pooled().image(data, Identity(data.counts.shape), workers)
+    mean = pool_frames(data, workers)
     return Posterior(mean, data.unit_variance(mean) / (2 * mean_where_seen(data.sensitivity, 3)))
+
+
+def deconvolve(data: Likelihood, operator: Operator, workers: int) -> Floats:
+    """The image of the method "learned" under a PSF."""
+    if not data.counts.any():
+        return np.zeros(operator.shape)
+    return sharpened(Signal(data, denoised(data, workers).mean), operator, workers)
+
+
+def importance_under_blur(model: Model) -> Floats:
+    """Each pixel's importance, but 0 near the edges and near pixels that were left out."""
+    from scipy.ndimage import maximum_filter
+
+    assert model.ignored is not None
+    assert model.operator.psf is not None
+    spoilt = model.ignored if model.saturated is None else model.ignored | (model.saturated > 0)
+    # Light from outside spoils the edges too, but two thirds of each side are always kept.
+    sides = np.minimum(box_around(model.operator.psf, 2), np.array(spoilt.shape) // 6 * 2 + 1)
+    return np.asarray(~maximum_filter(spoilt, sides, mode="constant", cval=True) * model.importance)
 
 
 class Signal:
@@ -45,7 +65,7 @@ class Signal:
     Poisson counts without a background would tell as much as the `data` at this `exposure`.
     """
 
-    def __init__(self, data: Moments, mean: Floats):
+    def __init__(self, data: Likelihood, mean: Floats):
         self.data = data
         self.unit = unit = data.typical
         self.rates: Floats = (mean / unit).astype(np.float32)
@@ -99,14 +119,14 @@ def sky_around_stars(image: Floats, rates: Floats, psf: Floats) -> float | Float
     return np.asarray(stars * minimum_filter(rates, reach))
 
 
-def _unblurred(data: Moments, image: Floats, signal: Floats) -> Moments:
+def _unblurred(data: Likelihood, image: Floats, signal: Floats) -> Likelihood:
     """Counts of the sharp `image`, with the real noise and all that its `signal` leaves out."""
     sharp, blurred = data.mean(image), np.maximum(data.mean(signal), 0) + 1e-6
     counts = sharp + (data.counts - blurred) * np.sqrt(sharp / blurred)
     return replace(data, counts=np.maximum(counts, 0))
 
 
-def _smoothed(data: Moments, turn: int, workers: int) -> Floats:
+def _smoothed(data: Likelihood, turn: int, workers: int) -> Floats:
     """The prior's mean. Its errors repeat less if it sees the data another way at each `turn`."""
     shape = data.counts.shape
     if len(shape) == 3 and min(shape) >= 8:

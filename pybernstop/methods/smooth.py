@@ -5,41 +5,36 @@ from __future__ import annotations
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.methods.method import Estimator
+from pybernstop.methods.estimator import Estimator
 from pybernstop.model.convolution import Convolution
-from pybernstop.model.likelihood import TINY, Likelihood
+from pybernstop.model.likelihoods import TINY, Likelihood
 from pybernstop.model.operators import Operator
 from pybernstop.model.psf import as_psf
 from pybernstop.solvers.em import EM
 from pybernstop.solvers.iteration import Control, Solution
 
 
-class Smooth(Estimator):
-    """The weight is the blobs' σ, in pixels."""
+def _estimate(
+    likelihood: Likelihood,
+    operator: Operator,
+    weight: float,
+    control: Control,
+    start: Solution | None,
+) -> Solution:
+    """The weight is the σ of the blobs, in pixels."""
+    shape, unit, sensitivity = operator.shape, likelihood.typical, likelihood.sensitivity
+    blob = as_psf(min(weight, max(shape) / 8, 12), len(shape))
+    blobs = Convolution(blob, shape, "reflect", workers=control.workers)
+    rates = likelihood.counts / np.maximum(unit * sensitivity, TINY)
+    flat, offset = np.ones(shape), np.minimum(likelihood.offset / unit, 1e12)
+    em = EM(_Product(operator, blobs), rates, sensitivity / sensitivity.max(), flat, offset)
+    steps = 12 if operator.averages else 24  # a blur leaves EM less far to go
+    image = blobs.forward(em.advance(steps, flat, 0))
+    upper = likelihood.upper if operator.averages else None
+    return Solution(np.clip(unit * image.astype(float), 0, upper))
 
-    name = "smooth"
 
-    def first_weight(self, likelihood: Likelihood, operator: Operator) -> float:
-        return 1.5
-
-    def estimate(
-        self,
-        likelihood: Likelihood,
-        operator: Operator,
-        weight: float,
-        control: Control,
-        start: Solution | None = None,
-    ) -> Solution:
-        shape, unit, sensitivity = operator.shape, likelihood.typical, likelihood.sensitivity
-        blob = as_psf(min(weight, max(shape) / 8, 12), len(shape))
-        blobs = Convolution(blob, shape, "reflect", workers=control.workers)
-        rates = likelihood.counts / np.maximum(unit * sensitivity, TINY)
-        flat, offset = np.ones(shape), np.minimum(likelihood.offset / unit, 1e12)
-        em = EM(_Product(operator, blobs), rates, sensitivity / sensitivity.max(), flat, offset)
-        steps = 12 if operator.averages else 24  # a blur leaves EM less far to go
-        image = blobs.forward(em.advance(steps, flat, 0))
-        upper = likelihood.upper if operator.averages else None
-        return Solution(np.clip(unit * image.astype(float), 0, upper))
+SMOOTH = Estimator("smooth", _estimate, lambda data, operator: 1.5)
 
 
 class _Product(Operator):

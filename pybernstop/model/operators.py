@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from pybernstop._checks import Floats
+from pybernstop._checks import Floats, as_finite, as_shape, require
 
 
 class Operator(ABC):
@@ -43,14 +46,14 @@ class Operator(ABC):
         return float(np.sqrt(np.mean(self.adjoint(noise) ** 2))) or 1.0
 
 
+@dataclass(eq=False)
 class Identity(Operator):
     """Each pixel is counted directly."""
 
+    shape: tuple[int, ...]
+
     direct = True
     row_sums = noise_gain = 1.0
-
-    def __init__(self, shape: tuple[int, ...]):
-        self.shape = shape
 
     def forward(self, image: Floats) -> Floats:
         return image
@@ -121,3 +124,28 @@ class Padded(Operator):
         image = np.zeros(self.shape, values.dtype)
         image[self.corner] = self.inner.adjoint(values)
         return image
+
+
+def as_matrix(operator: Any, shape: int | Sequence[int] | None, counts: tuple[int, ...]) -> Matrix:
+    """A checked dense or sparse matrix or linear operator, scaled so that its rows average 1."""
+    if hasattr(operator, "tocsr"):
+        operator = operator.tocsr().astype(np.float64)
+        entries = operator.data
+        require("operator.data", entries, np.isfinite(entries) & (entries >= 0), "non-negative")
+    elif not hasattr(operator, "rmatvec"):
+        operator = as_finite("operator", operator)
+        require("operator", operator, operator >= 0, "non-negative")
+    if len(operator.shape) != 2 or operator.shape[0] != math.prod(counts):
+        raise ValueError(
+            f"operator has shape {operator.shape}, but needs one row for each of the "
+            f"{math.prod(counts):,} counts"
+        )
+    columns = operator.shape[1]
+    if shape is None:  # PyLops knows the image's shape; a square operator is taken to keep it
+        shape = getattr(operator, "dims", ())
+        if len(shape) < 2:
+            shape = counts if math.prod(counts) == columns else columns
+    lengths = as_shape(shape)
+    if math.prod(lengths) != columns:
+        raise ValueError(f"shape is {lengths}, but the operator has {columns:,} columns")
+    return Matrix.normalised(operator, lengths, counts)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import Floats, as_finite, as_number, check_size, require
+from pybernstop._warnings import warn
 from pybernstop.model.arrays import outer
 
 MAX_PSF_PIXELS = 2**26  # of one that is computed
@@ -38,10 +38,9 @@ def as_psf(psf: ArrayLike, dimensions: int) -> Floats:
     long = [axis for axis, length in enumerate(kernel.shape) if length > 2]
     peaks = np.argwhere(kernel == kernel.max())[:, long]
     if long and ((peaks == 0) | (peaks == np.take(kernel.shape, long) - 1)).all():
-        warnings.warn(
+        warn(
             "psf peaks in a corner, but its centre is taken to be at index size // 2, so the image "
             "will be shifted; if it is laid out for an FFT, apply numpy.fft.fftshift first",
-            stacklevel=4,
         )
     kernel = np.maximum(kernel / kernel.max(), 0)
     return np.asarray(kernel / kernel.sum())

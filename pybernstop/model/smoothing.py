@@ -13,7 +13,7 @@ import numpy as np
 from pybernstop._checks import Booleans, Floats
 from pybernstop.model.arrays import from_blocks, outer
 from pybernstop.model.convolution import Convolution
-from pybernstop.model.likelihood import Likelihood
+from pybernstop.model.likelihoods import Likelihood
 from pybernstop.model.operators import Operator
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import as_mask
-from pybernstop.inputs.labelled import aligned, is_labelled, named_axes
-from pybernstop.inputs.stacks import Stack
+from pybernstop.inputs.preparation import Axes as SignalAxes
+from pybernstop.inputs.preparation import match_axes, prepare
 from pybernstop.model.convolution import Convolution
-from pybernstop.model.observation import Pixels, as_pixels, observe
+from pybernstop.model.observation import observe
 from pybernstop.model.operators import Identity, Operator
 from pybernstop.plots.axes import or_row
 from pybernstop.plots.images import plot_counts, plot_image
@@ -34,7 +34,7 @@ def plot_reconstruction(
     psf: ArrayLike | None = None,
     boundary: str = "reflect",
     mask: ArrayLike | None = None,
-    axes: Any = None,
+    axes: SignalAxes = None,
     axs: Sequence[Axes] | None = None,
 ) -> Sequence[Axes]:
     """The counts, the dwell map if there are trials, the result, the residuals and the error.
@@ -57,16 +57,22 @@ def plot_reconstruction(
     result, needed = result.compute(), 3 if trials is None else 4
     with_error = result.error is not None and (axs is None or len(axs) > needed)
     axs = or_row(axs, needed + with_error)
-    arrays: dict[str, Any] = {"counts": counts, "trials": trials, "exposure": exposure}
-    arrays |= {"background": background} | dict(np.ravel(result.noise)[0].items())
-    if is_labelled(counts):
-        arrays = {name: aligned(name, values, counts) for name, values in arrays.items()}
-        axes = named_axes(counts, axes, volume=np.ndim(counts) - np.ndim(result.converged) == 3)
-    left_out = np.asarray(result.ignored) | as_mask(aligned("mask", mask, counts), np.shape(counts))
-    pixels = as_pixels(mask=left_out, **arrays)
-    stack = Stack(pixels.counts.shape, axes)
+    left_out = np.asarray(result.ignored) | as_mask(
+        match_axes("mask", mask, counts), result.image.shape
+    )
+    prepared = prepare(
+        counts,
+        axes,
+        volume=result.image.ndim - np.ndim(result.converged) == 3,
+        noise=np.asarray(result.noise).flat[0],
+        trials=trials,
+        exposure=exposure,
+        background=background,
+        mask=left_out,
+    )
+    stack = prepared.stack
     first = (0,) * len(stack.outer)
-    own = Pixels(*map(stack.split, pixels)).part(first)
+    own = prepared.pixels().part(first)
     image = np.array(stack.split(result.image)[first], float, order="C")
     operator: Operator = Identity(image.shape)
     if result.psf is not None:
@@ -85,6 +91,6 @@ def plot_reconstruction(
     plot_image(
         residuals, ax=axs[needed - 1], title="residuals", label="standard deviations", **style
     )
-    if with_error:
+    if with_error and result.error is not None:
         plot_image(stack.split(result.error)[first], ax=axs[-1], title="standard error", label=unit)
     return axs

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Floats, Integers, as_counts, as_number
+from pybernstop._checks import Floats, Integers, as_number
+from pybernstop._warnings import warn
 from pybernstop.diagnosis.calibration import examine
 from pybernstop.diagnosis.ceilings import without_ceiling
-from pybernstop.diagnosis.verdict import Finding
-from pybernstop.inputs.stacks import Stack
-from pybernstop.model.likelihood import TINY
-from pybernstop.model.noise import COUNTS, Noise, as_noise
-from pybernstop.model.observation import Pixels, as_dispersion, as_pixels
-
-MAX_LABEL = 2**24
+from pybernstop.diagnosis.verdict import Diagnosis
+from pybernstop.inputs.labels import match_labels
+from pybernstop.inputs.noise import COUNTS, Noise, as_noise
+from pybernstop.inputs.pixels import Pixels, as_dispersion
+from pybernstop.inputs.preparation import prepare
+from pybernstop.model.likelihoods import TINY
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +92,9 @@ def measure(
         As for `reconstruct`. But where an excess of variance could be either noise or fine texture,
         ``"auto"`` here takes it for noise.
     labels
-        1, 2, … for the pixels of each region, and 0 for the rest. Further leading axes of `counts`
-        index signals that are measured apart.
+        1, 2, … for the pixels of each region, and 0 for the rest. Any further axes of `counts`
+        index signals that are measured apart. An xarray is matched by the names of its axes.
+        Labels along its T or C give each frame or channel regions of its own.
 
     Examples
     --------
@@ -112,23 +112,26 @@ def measure(
         raise ValueError(
             "binomial counts have no exposure, noise or dispersion: leave out trials, or those"
         )
-    pixels = as_pixels(
-        counts, trials, exposure, background, mask, **dict(given.items() if given else ())
+    numbered, axes = match_labels(labels, counts)
+    data = prepare(
+        counts,
+        axes,
+        noise=given,
+        trials=trials,
+        exposure=exposure,
+        background=background,
+        mask=mask,
     )
-    names, whole = as_counts("labels", labels), pixels.counts.shape
-    if not names.ndim or whole[-names.ndim :] != names.shape:
-        raise ValueError(f"labels has shape {names.shape}, but counts has {whole}")
-    if not 1 <= names.max() <= MAX_LABEL:
-        raise ValueError(f"the largest label must be from 1 to {MAX_LABEL:,}, not {names.max()}")
-    stack = Stack(whole, range(-names.ndim, 0))
+    pixels, stack, count = data.pixels(), data.stack, int(numbered.max())
     rows: list[tuple[Any, ...]] = []
     for index in np.ndindex(stack.outer):
-        own, found = pixels.part(index), Finding(given or COUNTS, r or math.inf)
+        own, found = pixels.part(index), Diagnosis(given or COUNTS, r or math.inf)
+        names = stack.split(numbered)[index]
         if trials is None:
             own = without_ceiling(own)
             if (struck := names[own.saturated & (names > 0)]).size:
                 message = f"means are too low where pixels are saturated, as in region {struck[0]}"
-                warnings.warn(message, stacklevel=2)
+                warn(message)
         if trials is None and given is None:
             if stack.count > 1:
                 own = own.beside(pixels.part(stack.neighbour(index)))
@@ -136,7 +139,7 @@ def measure(
             if r is None or "noise" in (found.alternative or {}):
                 found = found._replace(**found.alternative or {})  # the wider interval is the safer
         mean, error, number, *rest = _pooled(
-            own.with_noise(found.noise), names, trials is not None, found.dispersion
+            own.with_noise(found.noise), names, count, trials is not None, found.dispersion
         )
         rows.append((mean, error, number, found.noise, found.dispersion, *rest))
     if not stack.outer:
@@ -144,10 +147,12 @@ def measure(
     return Regions(*(np.reshape(c, stack.outer + np.shape(c[0])) for c in zip(*rows, strict=True)))
 
 
-def _pooled(pixels: Pixels, labels: Integers, binomial: bool, dispersion: float) -> tuple[Any, ...]:
+def _pooled(
+    pixels: Pixels, labels: Integers, count: int, binomial: bool, dispersion: float
+) -> tuple[Any, ...]:
     """The arrays of `Regions` for one signal."""
     used = (labels > 0) & (pixels.exposure > 0)
-    region, count = labels[used] - 1, int(labels.max())
+    region = labels[used] - 1
     values, exposure, baseline, gain, offset, read = (
         getattr(pixels, name)[used].astype(float)
         for name in ("counts", "exposure", "background", "gain", "offset", "read")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from pybernstop._checks import Floats, as_number, as_whole
 from pybernstop._threads import check_abandoned
+from pybernstop._warnings import warn
 
 MAX_ITER = 100_000
 
@@ -38,12 +41,13 @@ class Solution(NamedTuple):
 
 @dataclass(frozen=True)
 class Control:
-    """When a solve stops, how many threads it has, and who hears of its progress."""
+    """When a solve stops, how many threads it has, where it reports, and which solver it uses."""
 
     tol: float = 1e-5
     max_iter: int = MAX_ITER
     workers: int = 1
     report: Callable[[Solution], object] | None = None
+    solver: str = "auto"
 
     @classmethod
     def checked(cls, tol: float, max_iter: int, workers: int) -> Control:
@@ -57,15 +61,15 @@ class Control:
 ROUGH = Control(tol=2e-3, max_iter=300)  # for an image that only guides another step
 
 
-def warn_unconverged(residuals: Sequence[float], control: Control) -> None:
+def warn_unconverged(residuals: ArrayLike, control: Control) -> None:
     """Tell the caller of a public function if any of its solves fell short of ``control.tol``."""
+    residuals = np.ravel(residuals)
     if missed := [residual for residual in residuals if not residual <= control.tol]:
         which = f"{len(missed)} of {len(residuals)} solves" if len(residuals) > 1 else "the solve"
-        warnings.warn(
+        warn(
             f"{which} stopped at max_iter={control.max_iter} with a residual of {max(missed):.1e}, "
             f"above tol={control.tol:g}: raise max_iter, or raise tol if that is accurate enough",
             ConvergenceWarning,
-            stacklevel=3,
         )
 
 

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from pybernstop._checks import Floats
 from pybernstop._threads import map_blocks
 from pybernstop.model.arrays import as_field, dot
-from pybernstop.model.likelihood import LINEAR
+from pybernstop.model.likelihoods import LINEAR
 from pybernstop.solvers.grid import Flows, Grid, schedule, sweep
 from pybernstop.solvers.wavelets import WaveletBasis
 

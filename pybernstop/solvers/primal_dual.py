@@ -14,7 +14,7 @@ from pybernstop._checks import Floats
 from pybernstop._kernels.data_dual import ascend
 from pybernstop._threads import map_blocks, thread_spans
 from pybernstop.model.arrays import aligned, dot, from_blocks
-from pybernstop.model.negative_binomial import poisson_share
+from pybernstop.model.likelihoods import poisson_fraction
 from pybernstop.model.smoothing import box_mean
 from pybernstop.solvers.grid import schedule, sweep
 from pybernstop.solvers.iteration import Solution, WarmStart
@@ -146,7 +146,7 @@ class PrimalDual:
             """The likelihood's, at `fitted`. The dual is that of the convex term at the anchor."""
             if anchor is None:
                 return counts.dual[block]
-            share = partial(poisson_share, self.problem.data[block])
+            share = partial(poisson_fraction, self.problem.data[block])
             return counts.dual[block] * (share(counts.fitted[block]) / share(anchor[block]))
 
         tangent = counts.fitted, gradient

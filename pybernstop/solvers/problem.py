@@ -12,8 +12,7 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop._threads import map_blocks
 from pybernstop.model.arrays import aligned, dot, from_blocks
-from pybernstop.model.likelihood import Likelihood
-from pybernstop.model.negative_binomial import poisson_share
+from pybernstop.model.likelihoods import Likelihood, poisson_fraction
 from pybernstop.model.operators import Operator
 from pybernstop.model.smoothing import back_project
 from pybernstop.solvers.iteration import relative_gap
@@ -66,7 +65,7 @@ class Problem:
             return 1.0
         flat = np.full(math.prod(self.operator.shape), self.likelihood.typical)
         signal = self.signal(flat)
-        information = float(np.sum(self.data.mean(signal) * poisson_share(self.data, signal)))
+        information = float(np.sum(self.data.mean(signal) * poisson_fraction(self.data, signal)))
         return 1 / (1 + self.weight * self.penalty.value(flat) / information)
 
     def first_guess(self) -> Floats:
@@ -110,24 +109,27 @@ class Problem:
         def radius(block: slice) -> Floats:
             return np.asarray(np.abs(image[block] - earlier[block]) + slack * image[block])
 
-        linear, (saturated, rounding) = dual.subgradient(self.weight), self._saturated
+        linear, (perfect_fit, rounding) = dual.subgradient(self.weight), self._perfect_fit
         if tangent is None or self.operator.direct:
             bound = self._sum(lambda b: self._pointwise_bound(image, radius, linear(b), b))
         else:  # an operator may allow a perfect fit, of which no fraction can be reached
-            bound, saturated = self._tangent_bound(image, radius, linear, *tangent), saturated - 1
+            bound, perfect_fit = (
+                self._tangent_bound(image, radius, linear, *tangent),
+                perfect_fit - 1,
+            )
         best = dual.polished(image, steps)
         value = math.inf if best is None else self.objective(best)
-        if best is None or not abs(value - bound) < 1e-4 * (bound - saturated):
+        if best is None or not abs(value - bound) < 1e-4 * (bound - perfect_fit):
             plain = aligned(image.size, np.float64, image, self.workers)
             if (other := self.objective(plain)) < value or best is None:
                 best, value = plain, other
-        gap = relative_gap(value - saturated, bound - saturated, rounding)
+        gap = relative_gap(value - perfect_fit, bound - perfect_fit, rounding)
         return best.reshape(self.operator.shape), gap
 
     @cached_property
-    def _saturated(self) -> tuple[float, float]:
+    def _perfect_fit(self) -> tuple[float, float]:
         """The likelihood of a perfect fit, and the rounding error of sums of that size."""
-        value = self._sum(lambda block: self.data[block].saturated)
+        value = self._sum(lambda block: self.data[block].perfect_fit)
         counts = self._sum(lambda block: float(self.data.counts[block].sum()))
         return value, 1e-14 * (abs(value) + counts + 1)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from pybernstop._threads import thread_pool
-from pybernstop.model.likelihood import GAUSSIAN
+from pybernstop.model.likelihoods import GAUSSIAN
 from pybernstop.solvers import denoising
 from pybernstop.solvers.direct_tv import DirectTV
 from pybernstop.solvers.iteration import Control, Solution, iterate
@@ -19,15 +19,13 @@ from pybernstop.solvers.spiral import Spiral
 SOLVERS = ("auto", "spiral")
 
 
-def solve(
-    problem: Problem, control: Control, start: Solution | None = None, solver: str = "auto"
-) -> Solution:
+def solve(problem: Problem, control: Control, start: Solution | None = None) -> Solution:
     """Minimise `problem`, from the solution of a similar one if there is a `start`."""
     with thread_pool(control.workers):
-        return _solve(replace(problem, workers=control.workers), control, start, solver)
+        return _solve(replace(problem, workers=control.workers), control, start)
 
 
-def _solve(problem: Problem, control: Control, start: Solution | None, solver: str) -> Solution:
+def _solve(problem: Problem, control: Control, start: Solution | None) -> Solution:
     likelihood, penalty, direct = problem.likelihood, problem.penalty, problem.operator.direct
     if not likelihood.counts.any():
         return Solution(np.zeros(penalty.shape))
@@ -36,7 +34,7 @@ def _solve(problem: Problem, control: Control, start: Solution | None, solver: s
             guess = problem.first_guess().reshape(penalty.shape)
             return Solution(np.where(likelihood.sensitivity > 0, likelihood.pointwise(), guess))
         problem = replace(problem, penalty=L1(penalty.shape))
-    if solver == "spiral":
+    if control.solver == "spiral":
         return iterate(Spiral(problem, start), control)
     if not direct or (grid := problem.penalty.grid) is None:
         return iterate(PrimalDual(problem, start), control)

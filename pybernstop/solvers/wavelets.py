@@ -10,6 +10,14 @@ import numpy as np
 from pybernstop._checks import Floats
 
 
+def check_wavelet(name: object) -> None:
+    """Refuse a `name` that PyWavelets does not know."""
+    import pywt
+
+    if not isinstance(name, str) or name not in pywt.wavelist(kind="discrete"):
+        raise ValueError(f"wavelet must be a discrete wavelet of PyWavelets, not {name!r}")
+
+
 class WaveletBasis:
     """The periodic transform, of an image at least as large as `shape`.
 
@@ -20,8 +28,6 @@ class WaveletBasis:
     def __init__(self, name: str, shape: tuple[int, ...]):
         import pywt
 
-        if not isinstance(name, str) or name not in pywt.wavelist(kind="discrete"):
-            raise ValueError(f"wavelet must be a discrete wavelet of PyWavelets, not {name!r}")
         wavelet = pywt.Wavelet(name)
         low = np.array(wavelet.dec_lo)
         # The Meyer filter is called orthogonal, but is so only to three digits.

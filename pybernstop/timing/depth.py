@@ -13,6 +13,7 @@ from pybernstop._printing import summarise
 from pybernstop._progress import Progress, progress_bar
 from pybernstop._threads import count_workers
 from pybernstop.denoiser import denoise
+from pybernstop.inputs.preparation import shape_of
 from pybernstop.timing.histograms import for_each_image, weighted_sums
 from pybernstop.timing.peaks import Peaks
 from pybernstop.timing.returns import TILE, find_returns
@@ -80,7 +81,9 @@ def depth(
         bar.finish()
         return bins * width, signal
 
-    with progress_bar(progress, int(np.prod(np.shape(histograms)[:-3])), "image") as bar:
+    with progress_bar(
+        progress, int(np.prod(shape_of("histograms", histograms)[:-3])), "image"
+    ) as bar:
         return Depth(*for_each_image(histograms, analyse))
 
 

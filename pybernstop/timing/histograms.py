@@ -1,4 +1,4 @@
-"""Histograms of arrival times: checking them, and summing them without a copy of the whole."""
+"""Histograms of arrival times: going through a stack, and summing them without a full copy."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pybernstop._checks import Booleans, Floats, as_real, mask_of, require
+from pybernstop._checks import Booleans, Floats
+from pybernstop.inputs.histograms import prepare_histograms
+from pybernstop.inputs.preparation import shape_of
 
 _CHUNK = 2**16  # values converted to floating point at a time: they stay in the cache
 
@@ -20,20 +22,16 @@ def for_each_image(
 
     A pixel with a NaN or a masked bin is not `seen`, and its counts are zero.
     """
-    counts = as_real("histograms", histograms)
-    if counts.ndim == 0 or counts.shape[-1] < 4:
-        raise ValueError(f"histograms need 4 or more bins on their last axis, not {counts.shape}")
-    missing = np.broadcast_to(np.atleast_1d(mask_of(histograms)).any(-1), counts.shape[:-1])
-    if (missing := missing | np.isnan(counts.max(-1))).any():
-        counts = np.where(missing[..., None], 0, counts)
-    if counts.min() < 0 or np.isinf(counts.max()):
-        require("histograms", counts, (counts >= 0) & (counts < np.inf), "finite and non-negative")
-    if counts.dtype.kind == "f":
-        require("histograms", counts, counts == np.floor(counts), "whole numbers of photons")
-    images, seen = counts[(None,) * (3 - counts.ndim)], np.atleast_2d(~missing)
-    maps = [analyse(images[index], seen[index]) for index in np.ndindex(images.shape[:-3])]
-    kinds = (np.array(kind) for kind in zip(*maps, strict=True))
-    return [kind.reshape(missing.shape if kind.ndim > 1 else missing.shape[:-2]) for kind in kinds]
+    counts, seen, prepared = prepare_histograms(histograms)
+    stack, single = prepared.stack, len(shape_of("histograms", histograms)) == 1
+    found = [analyse(counts[index], seen[index]) for index in np.ndindex(stack.outer)]
+
+    def gather(values: NDArray[Any]) -> Any:
+        if values.ndim == 1 or single:
+            return values.reshape(stack.outer)
+        return prepared.label_map(stack.join(values, values.dtype), attributes=False)
+
+    return [gather(np.array(kind)) for kind in zip(*found, strict=True)]
 
 
 def weighted_sums(counts: NDArray[Any], weights: Floats, first: int = 0) -> Floats:

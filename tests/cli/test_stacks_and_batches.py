@@ -33,18 +33,14 @@ COUNTS = np.random.default_rng(0).poisson(4, (3, 2, 5, 6)).astype(np.uint16)
         ("ZCYX", "Z", "--axes 1,3", (1, 3)),
     ],
 )
-def test_the_axes_of_a_signal(run, monkeypatch, axes, spaced, flags, expected):
-    def spy(counts, trials, *, axes, **options):
-        given.append(axes)
-        return reconstruct(counts, axes=axes, method="tv", weight=1)
-
-    given, reconstruct = [], bs.reconstruct
-    monkeypatch.setattr(bs, "reconstruct", spy)
+def test_the_axes_of_a_signal(run, axes, spaced, flags, expected):
     bs.write("a.npz", COUNTS, like=bs.Calibration(axes, dict.fromkeys(spaced, (1, "µm"))))
     np.save("plane.npy", np.ones((3, 3)))
     np.save("volume.npy", np.ones((3, 3, 3)))
-    run(f"reconstruct a.npz {flags} -o x.npy")
-    assert given == [expected]
+    summary = run.json(f"reconstruct a.npz {flags} -o x.npy")
+    assert summary["axes"] == (expected and list(expected))
+    separate = np.delete(COUNTS.shape, expected or (2, 3))
+    assert np.shape(summary["converged"]) == tuple(separate)
 
 
 def test_a_name_that_the_file_lacks_is_refused_with_those_that_it_has(run):

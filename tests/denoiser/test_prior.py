@@ -11,17 +11,17 @@ from hypothesis import strategies as st
 from memory import traced
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pybernstop._kernels import network
+from pybernstop._kernels.network import LAYERS
 from pybernstop._threads import thread_map
-from pybernstop.denoiser import denoise, denoising, graph
+from pybernstop.denoiser import denoise, network
 
 kinds = st.sampled_from(KINDS)
 shapes = st.tuples(st.integers(1, 70), st.integers(1, 70)) | st.tuples(st.integers(1, 200))
 
 
-@pytest.fixture(params=network.LAYERS)
+@pytest.fixture(params=LAYERS)
 def each_instruction_set(request, monkeypatch):
-    monkeypatch.setattr(graph, "LAYER", network.LAYERS[request.param])
+    monkeypatch.setattr(network, "LAYER", LAYERS[request.param])
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_standing_a_wide_image_on_its_end_changes_nothing(monkeypatch):
     data = measure("binomial", (40, 90))
     data["sums"] = [data["counts"] * scene((40, 90))]
     lying = denoise(**data)
-    monkeypatch.setattr(denoising, "LONGEST_ROW", 64)
+    monkeypatch.setattr(network, "LONGEST_ROW", 64)
     for standing, expected in zip(denoise(**data), lying, strict=True):
         assert_allclose(standing, expected, rtol=1e-4)
         assert standing.flags.c_contiguous
@@ -199,7 +199,7 @@ def test_ctrl_c_stops_it_before_the_end(workers, monkeypatch):
     streams = []
 
     class Watched:
-        def __init__(self, *shapes, stream=graph.Stream):
+        def __init__(self, *shapes, stream=network.Stream):
             streams.append(stream(*shapes))
             self.add, self.start, self.once = streams[0].add, streams[0].start, threading.Lock()
 
@@ -211,7 +211,7 @@ def test_ctrl_c_stops_it_before_the_end(workers, monkeypatch):
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             return progressed
 
-    monkeypatch.setattr(graph, "Stream", Watched)
+    monkeypatch.setattr(network, "Stream", Watched)
     with pytest.raises(KeyboardInterrupt):
         denoise(np.ones((2000, 1000), np.uint8), workers=workers)
     assert not streams[0].finished

@@ -12,9 +12,9 @@ from scipy import ndimage
 import pybernstop as bs
 from pybernstop import tiling
 from pybernstop.diagnosis.calibration import examine
-from pybernstop.diagnosis.verdict import Finding
+from pybernstop.diagnosis.verdict import Diagnosis
+from pybernstop.inputs.pixels import as_pixels
 from pybernstop.methods.selection import excerpt
-from pybernstop.model.observation import as_pixels
 
 COUNTS = np.random.default_rng(0).poisson(3 * cells())
 
@@ -113,22 +113,22 @@ def test_true_counts_raise_no_alarm(name):
         counts, repeat = rng.poisson(level * SCENES[name], (2, *SCENES[name].shape))
         masked = as_pixels(counts, mask=rng.random(counts.shape) < 0.2)
         for pixels in as_pixels(counts), pair(counts, repeat), masked:
-            assert examine(pixels)[:2] == Finding()[:2]
+            assert examine(pixels)[:2] == Diagnosis()[:2]
 
 
 @pytest.mark.parametrize("level", [2, 20, 200])
 def test_a_crowd_of_like_stars_is_no_amplifier(level):
     rng = np.random.default_rng(0)
     field = (rng.random((128, 128)) < 0.25) * rng.uniform(2, 6, (128, 128))
-    assert examine(as_pixels(rng.poisson(level * field)))[:2] == Finding()[:2]
+    assert examine(as_pixels(rng.poisson(level * field)))[:2] == Diagnosis()[:2]
 
 
 def test_a_known_flat_field_and_background_are_not_noise():
     rng = np.random.default_rng(0)
     exposure, background = rng.gamma(2, 20, X.shape), rng.gamma(1, 30, X.shape)
     counts = rng.poisson(exposure * cells() + background)
-    assert examine(as_pixels(counts)) != Finding()
-    assert examine(as_pixels(counts, None, exposure, background)) == Finding()
+    assert examine(as_pixels(counts)) != Diagnosis()
+    assert examine(as_pixels(counts, None, exposure, background)) == Diagnosis()
 
 
 @pytest.mark.parametrize("name", ["exposure", "background"])
@@ -136,7 +136,7 @@ def test_known_spikes_are_not_a_gain(name):
     rng = np.random.default_rng(0)
     model = {"exposure": 5, "background": 1, name: 1 + 1e4 * (rng.random(X.shape) < 0.01)}
     counts = bs.simulate_counts(cells(), **model, rng=rng)
-    assert examine(as_pixels(counts, **model)) == Finding()
+    assert examine(as_pixels(counts, **model)) == Diagnosis()
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -177,7 +177,7 @@ def test_repeated_frames_show_the_noise_under_any_texture():
 def test_a_moving_texture_is_not_a_repeat(width, shift):
     scene = 300 * texture(width)
     frames = np.random.default_rng(0).poisson([scene, np.roll(scene, shift, (0, 1))])
-    assert examine(pair(*frames[:2]))[:2] == Finding()[:2]
+    assert examine(pair(*frames[:2]))[:2] == Diagnosis()[:2]
 
 
 def frames_that_differ():
@@ -260,7 +260,7 @@ def test_measured_counts_are_counts_and_an_analogue_detector_is_not(measured_dat
         pair(*frames[:2]),
         as_pixels(pulses.sum(axis=0)),
     ):
-        assert examine(pixels)[:2] == Finding()[:2]
+        assert examine(pixels)[:2] == Diagnosis()[:2]
     assert bs.fit_noise(frames).gain == pytest.approx(1, 0.15)
     channel = bs.read(measured_data / "formats/spectral38.lsm").values.squeeze()[10]
     assert 4 < examine(as_pixels(channel)).noise.gain < 7

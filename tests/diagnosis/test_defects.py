@@ -6,7 +6,7 @@ from scenes import X, Y, cells
 
 import pybernstop as bs
 from pybernstop.diagnosis.ceilings import without_ceiling
-from pybernstop.model.observation import as_pixels
+from pybernstop.inputs.pixels import as_pixels
 
 COUNTS = np.random.default_rng(1).poisson(3 * cells())
 GAP, SCATTERED = abs(X - 45.5) < 2, (X % 37 == 12) & (Y % 41 == 20)

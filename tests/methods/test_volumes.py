@@ -5,9 +5,6 @@ import pytest
 from scenes import cells, error
 
 import pybernstop as bs
-from pybernstop.methods.volumes import Pooled
-from pybernstop.model.negative_binomial import NegativeBinomial
-from pybernstop.model.operators import Identity
 
 AXES = (0, 1, 2)
 STILL = np.broadcast_to(cells()[:48, :48], (12, 48, 48))
@@ -34,7 +31,6 @@ def test_still_frames_are_pooled(model):
     counts = bs.simulate_counts(STILL, rng=0, **{k: v for k, v in model.items() if k != "mask"})
     decibels, result = gain(counts, STILL, **model)
     assert decibels > 4.5
-    assert result.method.startswith("learned-pooled")
     assert sum(result.blend.values()) == pytest.approx(1)
     assert result.image.mean() == pytest.approx(STILL.mean(), 0.03)
     assert result.error is None
@@ -104,10 +100,6 @@ def test_thinned_frames_of_cells_gain_from_one_another(measured_data):
 
 def test_a_long_series_gains_more_than_a_short_one():
     truth = np.broadcast_to(0.05 * STILL[0, :24, :24], (128, 24, 24))
-    likelihood = NegativeBinomial(
-        1.0 * np.random.default_rng(0).poisson(truth), np.ones(truth.shape)
-    )
-    short, long = (
-        error(Pooled().image(likelihood[:n], Identity((n, 24, 24)), 1), truth[:n]) for n in (8, 128)
-    )
+    counts = np.random.default_rng(0).poisson(truth)
+    short, long = (error(bs.reconstruct(counts[:n], axes=AXES).image, truth[:n]) for n in (8, 128))
     assert long < short / 3

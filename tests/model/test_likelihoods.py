@@ -6,9 +6,7 @@ import pytest
 from scipy import stats
 
 from pybernstop.methods.selection.splitting import splits
-from pybernstop.model.binomial import Binomial
-from pybernstop.model.least_squares import LeastSquares
-from pybernstop.model.negative_binomial import NegativeBinomial, draw_counts
+from pybernstop.model.likelihoods import Binomial, LeastSquares, NegativeBinomial, draw_counts
 
 RNG = np.random.default_rng(0)
 TRIALS = RNG.integers(5, 40, 12).astype(float)

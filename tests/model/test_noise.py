@@ -11,9 +11,10 @@ from scenes import PSF, X, Y, best_blur_error, cells, error
 from scipy import ndimage, sparse
 
 import pybernstop as bs
+from pybernstop.inputs.pixels import as_pixels
 from pybernstop.methods.selection.splitting import splits
-from pybernstop.model.noise import whole, without_negatives
-from pybernstop.model.observation import as_pixels, observe
+from pybernstop.model.counting import remove_negatives, round_keeping_sums
+from pybernstop.model.observation import observe
 from pybernstop.model.operators import Identity
 
 COUNTS = np.random.default_rng(0).poisson(3 * cells())
@@ -22,16 +23,16 @@ VALUES = arrays(float, array_shapes(max_dims=3, max_side=9), elements=st.floats(
 
 @given(VALUES)
 def test_negatives_are_paid_for_by_other_pixels(values):
-    found = without_negatives(values)
+    found = remove_negatives(values)
     assert np.all((found >= 0) & (found <= np.maximum(values, 0) * (1 + 1e-12)))
     assert found.sum() == pytest.approx(max(values.sum(), 0), abs=1e-9)
 
 
 @given(VALUES.map(np.abs))
 def test_rounding_keeps_running_sums_and_whole_numbers(values):
-    found = whole(values)
+    found = round_keeping_sums(values)
     assert np.all((found >= 0) & (found % 1 == 0) & (abs(np.cumsum(found - values, -1)) < 1))
-    assert np.array_equal(whole(found), found)
+    assert np.array_equal(round_keeping_sums(found), found)
 
 
 @pytest.mark.parametrize("method", ["auto", "learned", "tv", "log-tv", "patch", "wavelet"])

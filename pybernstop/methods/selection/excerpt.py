@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.model.observation import Pixels
+from pybernstop.inputs.pixels import Pixels
 
 _PIXELS = 330_000
 _SIDES = {1: (8192,), 2: (128, 128), 3: (32, 64, 64)}

@@ -11,7 +11,7 @@ import numpy as np
 from pybernstop._checks import Booleans, Floats
 from pybernstop.methods.selection.splitting import PARTS, splits
 from pybernstop.model.arrays import dot
-from pybernstop.model.likelihood import TINY, Likelihood
+from pybernstop.model.likelihoods import TINY, Likelihood
 from pybernstop.model.observation import Model
 from pybernstop.model.operators import Operator
 from pybernstop.model.smoothing import filtered, mean_where_seen, neighbours

@@ -11,8 +11,8 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
-from pybernstop.model.likelihood import Likelihood
-from pybernstop.model.noise import whole
+from pybernstop.model.counting import round_keeping_sums
+from pybernstop.model.likelihoods import Likelihood
 
 PARTS = 5  # a fifth is held out
 _STREAM = 90_000  # the most pixels that draw from one generator
@@ -42,7 +42,7 @@ def splits(
                 held,
             )
     else:
-        data = replace(data, counts=whole(data.counts))  # a camera's need not be
+        data = replace(data, counts=round_keeping_sums(data.counts))  # a camera's need not be
         for counts in _dealt(data.counts, rng, workers, data.dispersion):
             yield _part(data, data.counts - counts, 1 - 1 / PARTS), _part(data, counts, 1 / PARTS)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pybernstop._checks import Booleans, Floats
-from pybernstop.model.likelihood import TINY, Moments
+from pybernstop.model.likelihoods import TINY, Likelihood
 from pybernstop.model.psf import box_around
 from pybernstop.model.smoothing import box_mean
 
@@ -14,7 +14,7 @@ _RUNS = 15, 61  # lengths at which a line without counts is sought; it expects n
 _NEVER_EMPTY = 15  # a pixel that expects so many counts has none once in three million times
 
 
-def impossible_pixels(data: Moments, mean: Floats, variance: Floats, psf: Floats) -> Booleans:
+def impossible_pixels(data: Likelihood, mean: Floats, variance: Floats, psf: Floats) -> Booleans:
     """Where a signal with this `mean` and `variance` bends more sharply than light could.
 
     If three neighbours of the PSF always have √(h₋·h₊) ≥ ρ·h₀, then by Cauchy–Schwarz so has every

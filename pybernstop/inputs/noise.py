@@ -1,4 +1,4 @@
-"""A detector's noise, and the map from its values to counts with a Poisson variance."""
+"""The description of a detector's noise."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pybernstop._checks import Floats, as_finite, require
+from pybernstop._checks import as_finite, require
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +41,9 @@ class Noise:
         gain, offset, read = (as_finite(name, value) for name, value in self.items())
         require("gain", gain, gain > 0, "positive")
         require("read", read, read >= 0, "non-negative")
-        for name, value in ("gain", gain), ("offset", offset), ("read", read):
-            object.__setattr__(self, name, value if value.ndim else float(value))
+        for (name, given), value in zip(self.items(), (gain, offset, read), strict=True):
+            if not (value.ndim and hasattr(given, "dims")):  # a map keeps the names of its axes
+                object.__setattr__(self, name, value if value.ndim else float(value))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Noise) and all(
@@ -69,7 +70,6 @@ class Noise:
 
 
 COUNTS = Noise()
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 def as_noise(noise: object) -> Noise | None:
@@ -79,39 +79,3 @@ def as_noise(noise: object) -> Noise | None:
     if not (isinstance(noise, str) and noise == "auto"):
         raise TypeError(f'noise must be a Noise or "auto", not {noise!r}')
     return None
-
-
-def without_negatives(counts: Floats) -> Floats:
-    """Non-negative counts with the same sums, over the smallest blocks that allow it.
-
-    Read noise takes dark pixels below zero, and clipping them would add light. Here what is added
-    is taken from the rest of each block of two pixels a side, or else of four, and so on.
-    """
-    positive = np.maximum(counts, 0)
-    if counts.size == 1 or counts.min() >= 0:
-        return positive
-    share = without_negatives(halved(counts)) / np.maximum(halved(positive), 1e-300)
-    for axis in range(counts.ndim):
-        share = share.repeat(2, axis)
-    return positive * share[tuple(map(slice, counts.shape))]
-
-
-def halved(values: Floats) -> Floats:
-    """The sums over blocks of two pixels a side."""
-    for axis in range(values.ndim):
-        along = values.swapaxes(0, axis)
-        pairs = along[::2].copy("K")
-        pairs[: len(along) // 2] += along[1::2]
-        values = pairs.swapaxes(0, axis)
-    return values
-
-
-def whole(counts: Floats) -> Floats:
-    """Whole numbers that keep the running sum of each row, to within one.
-
-    The learned prior was trained on whole counts, and only those can be dealt out at random.
-    """
-    start = np.arange(counts.size // counts.shape[-1]) * _GOLDEN % 1  # rows must not round alike
-    sums = np.cumsum(counts, axis=-1)
-    sums += 0.001 + 0.998 * start.reshape(*counts.shape[:-1], 1)
-    return np.diff(np.floor(sums, out=sums), axis=-1, prepend=0)

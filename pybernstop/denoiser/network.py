@@ -1,19 +1,21 @@
-"""The network of training/network.py as a stream of Cython kernels.
+"""Running the network of training/network.py on one line or image, as a stream of Cython kernels.
 
-Both entry points take `data` of shape (rows, planes, columns) in float32. Its planes are the
+Below `denoise`, `data` is a float32 array of shape (rows, planes, columns). Its planes are the
 exposure, which is positive with a mean near 1, the counts, and any further sums.
 """
 
 from __future__ import annotations
 
 import time
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from pybernstop._checks import Floats
+from pybernstop._checks import Floats, check_size
 from pybernstop._kernels import averaging, network, pyramid
 from pybernstop._kernels.stream import Stream
-from pybernstop._threads import check_abandoned, thread_map
+from pybernstop._threads import check_abandoned, count_workers, thread_map
 from pybernstop.denoiser.weights import TILES, layers
 
 WIDTHS, DEPTHS = (32, 48, 80, 96, 96), (1, 1, 2, 1, 1)  # each level's channels and blocks
@@ -23,12 +25,103 @@ FEATURES, OUTPUTS, CONTEXT_PLANES = 8, 48, 4
 SPACINGS = 4, 2, 1  # of the taps in the three passes that end each level
 LAYER = list(network.LAYERS.values())[-1]
 
+LEAST_FANO_FACTOR = 0.05  # the variance over the mean of binomial counts, as in training
+LONGEST_ROW = 2048  # the kernels keep about 120 kB for each column
 THREAD_PIXELS = 2**13  # the least work that repays a thread
 MOST_THREADS = 8  # a stage runs on one thread at a time, and waits for others, so more gain little
 PAUSE = 2e-5  # seconds for which a thread waits when no stage is ready
 
 
-def expected_rate(data: Floats) -> Floats:
+class Denoised(NamedTuple):
+    """Each pixel's estimated rate, its variance, and the same mean of any further sums."""
+
+    mean: Floats
+    variance: Floats
+    carried: Floats | None = None
+
+
+def denoise(
+    counts: ArrayLike,
+    exposure: ArrayLike = 1.0,
+    curvature: ArrayLike | None = None,
+    *,
+    sums: ArrayLike | None = None,
+    workers: int | None = 1,
+) -> Denoised:
+    """Estimate the rate of ``counts ~ Poisson(exposure · rate)`` on one line or one image.
+
+    Each pixel's estimate is Σ w·counts / Σ w·exposure, with positive weights w that the network
+    chooses. The values are not checked: where there is exposure, counts must be finite and not
+    negative.
+
+    Parameters
+    ----------
+    counts
+        Of one or two dimensions. They need not be whole.
+    exposure
+        In any unit. A pixel with none is missing, whatever its counts and sums.
+    curvature
+        For counts of variance μ·(1 + curvature·rate): −1 for binomial counts, whose exposure is
+        their trials, and exposure/r for negative binomial ones.
+    sums
+        Of shape ``(n, *counts.shape)``: other quantities that the photons carry, summed in each
+        pixel. ``carried`` is Σ w·sums / Σ w·exposure.
+    workers
+        The number of threads, which does not change the result.
+
+    Examples
+    --------
+    >>> counts = np.random.default_rng(0).poisson(20 * 0.25, (64, 64))
+    >>> print(denoise(counts, 20).mean[32, 32].round(2))
+    0.25
+    """
+    counts, exposure = np.asarray(counts), np.asarray(exposure)
+    shape = counts.shape
+    if counts.ndim not in (1, 2):
+        raise ValueError(f"counts must be a line or an image, but their shape is {shape}")
+    check_size("counts", shape)
+    further = np.empty((0, *shape)) if sums is None else np.asarray(sums)
+    if further.shape[1:] != shape:
+        raise ValueError(f"sums must have a first axis and then {shape}, not {further.shape}")
+
+    # A long line, or a wide image, is stood on its end.
+    rows, columns = (1, *shape)[-2:]
+    transposed = columns > max(rows, LONGEST_ROW)
+    height, width = (columns, rows) if transposed else (rows, columns)
+    data = np.empty((height, 2 + len(further), width), np.float32)
+    planes = data.transpose((1, 2, 0) if transposed else (1, 0, 2))  # the caller's way up
+
+    usual = float(exposure.mean(dtype=float)) or 1.0
+    np.divide(exposure, usual, out=planes[0], dtype=float)
+    planes[1], planes[2:] = counts, further.reshape(-1, rows, columns)
+    if not exposure.all():
+        np.copyto(data, 0, where=data[:, :1] == 0)
+    data[:, 0] += pyramid.LEAST_EXPOSURE
+    if curvature is not None:
+        _rescale_to_poisson(data, np.broadcast_to(curvature, (rows, columns)), usual, transposed)
+
+    _run_network(data, transposed, count_workers(workers))
+    error, mean, carried = (
+        np.multiply(x, 1 / usual, dtype=float, order="C")
+        for x in (planes[0], planes[1], planes[2:])
+    )
+    variance = np.square(error, out=error).reshape(shape)
+    return Denoised(
+        mean.reshape(shape), variance, None if sums is None else carried.reshape(further.shape)
+    )
+
+
+def _rescale_to_poisson(data: Floats, curvature: Floats, usual: float, transposed: bool) -> None:
+    """Divide the data by their variance over their mean, which makes them like Poisson counts."""
+    dispersion = np.multiply(
+        _rough_rate(data), curvature.T if transposed else curvature, dtype=float
+    )
+    dispersion /= usual
+    dispersion += 1
+    data /= np.fmax(dispersion, LEAST_FANO_FACTOR, out=dispersion)[:, None]
+
+
+def _rough_rate(data: Floats) -> Floats:
     """The rough estimate of the rate that the finest level starts from, (rows, columns)."""
     graph, rate = _Graph(data), np.empty_like(data[:, 0], order="C")
     graph.add(pyramid.STORE_EXPECTED, 0, [(graph.contexts[0], 0)], [rate], planes=0)
@@ -36,7 +129,7 @@ def expected_rate(data: Floats) -> Floats:
     return rate
 
 
-def estimate(data: Floats, transposed: bool, workers: int) -> None:
+def _run_network(data: Floats, transposed: bool, workers: int) -> None:
     """Replace the counts and sums with their rates, and the exposure with the first one's error."""
     graph = _Graph(data)
     weights = graph.unet(layers(transposed))

@@ -15,7 +15,7 @@ from pybernstop._checks import Floats
 from pybernstop.methods.sharpening import Signal, sky_around_stars
 from pybernstop.model.arrays import dot
 from pybernstop.model.convolution import Convolution
-from pybernstop.model.likelihood import TINY
+from pybernstop.model.likelihoods import TINY
 from pybernstop.model.psf import narrowed, without_floor
 
 _STEP = 0.85  # from one width to the next

@@ -1,0 +1,140 @@
+"""The checked values that a function is given for each pixel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pybernstop._checks import (
+    MAX_COUNT,
+    Booleans,
+    Floats,
+    as_finite,
+    as_mask,
+    as_number,
+    as_real,
+    binomial_data,
+    broadcast,
+    missing,
+    require,
+)
+from pybernstop.inputs.noise import COUNTS, Noise
+
+
+class Pixels(NamedTuple):
+    """Checked arrays of one shape. An ignored pixel has no counts and no exposure (or trials).
+
+    `gain`, `offset` and `read` are those of the `Noise`. `repeat` is the next frame of a stack, and
+    NaN where there is none.
+    """
+
+    counts: NDArray[Any]
+    exposure: NDArray[Any]
+    background: NDArray[Any]
+    ignored: Booleans
+    gain: Floats
+    offset: Floats
+    read: Floats
+    repeat: NDArray[Any]
+
+    @property
+    def saturated(self) -> Booleans:
+        """Those that are marked as ignored, but keep their exposure and value: a lower bound."""
+        return self.ignored & (self.exposure > 0) if any(self.ignored.strides) else self.ignored
+
+    def part(self, index: Any) -> Pixels:
+        """That part of every array."""
+        arrays: tuple[Any, ...] = self
+        return Pixels(*(values[index] for values in arrays))
+
+    def without(self, left_out: Booleans) -> Pixels:
+        """With these pixels ignored too."""
+        counts, exposure = self.counts * ~left_out, self.exposure * ~left_out
+        return self._replace(counts=counts, exposure=exposure, ignored=self.ignored | left_out)
+
+    def beside(self, other: Pixels) -> Pixels:
+        """With the `other` frame as their `repeat`, where it was taken in the same way."""
+        unlike = (other.exposure != self.exposure) | (other.background != self.background)
+        repeat = np.where(unlike, np.nan, other.counts) if unlike.any() else other.counts
+        return self._replace(repeat=repeat)
+
+    def with_noise(self, noise: Noise) -> Pixels:
+        """With those parameters of the `noise` that are single numbers. Maps came with the rest."""
+        if noise is COUNTS:
+            return self
+        numbers = {name: value for name, value in noise.items() if not np.ndim(value)}
+        shape = self.counts.shape
+        return self._replace(**{name: np.broadcast_to(x, shape) for name, x in numbers.items()})
+
+
+def as_pixels(
+    counts: ArrayLike,
+    trials: ArrayLike | None = None,
+    exposure: ArrayLike | None = None,
+    background: ArrayLike = 0.0,
+    mask: ArrayLike | None = None,
+    gain: ArrayLike = 1.0,
+    offset: ArrayLike = 0.0,
+    read: ArrayLike = 0.0,
+) -> Pixels:
+    """Check everything that is given pixel by pixel, naming the first value that is wrong."""
+    values = as_real("counts", counts)
+    shape = values.shape
+    ignored = np.asarray(False) if mask is None else as_mask(mask, shape)
+    arrays = {"counts": counts, "trials": trials, "exposure": exposure, "background": background}
+    for name, given in arrays.items():
+        if given is not None and (gaps := missing(name, given)).any():
+            ignored = ignored | broadcast(name, gaps, shape)
+
+    def rates(name: str, values: ArrayLike, blank: Booleans) -> Floats:
+        array = as_real(name, values)
+        broadcast(name, array, shape)
+        array = as_finite(name, np.where(blank, 0, array) if blank.any() else array)
+        require(name, array, array >= 0, "non-negative")
+        return broadcast(name, array, shape)
+
+    zero, one, nothing = (np.broadcast_to(value, shape) for value in (0.0, 1.0, np.nan))
+    stray = rates("background", background, ignored if np.ndim(background) else np.asarray(False))
+    left_out = np.broadcast_to(ignored, shape)
+    if trials is not None:
+        require("background", stray, stray < 1, "a probability below 1 when trials are given")
+        detections = binomial_data(counts, trials, ignored)
+        return Pixels(*detections, stray, left_out, one, zero, zero, nothing)
+    lit = rates("exposure", 1.0 if exposure is None else exposure, ignored)
+    if ignored.any():
+        values = np.where(ignored, np.zeros((), values.dtype), values)
+    if max(float(values.max()), -float(values.min())) > MAX_COUNT:
+        require("counts", values, np.isfinite(values), "finite")
+        require("counts", values, np.abs(values) <= MAX_COUNT, "at most 2**53")
+    if not lit.all():  # the background may still be counted there, but says nothing of the scene
+        possible = (lit > 0) | (stray > 0) | (values == 0) | np.any(offset) | np.any(read)
+        require("counts", values, possible, "0 where there is no exposure, unless masked")
+        values = values * (lit > 0)
+    noise = {"gain": gain, "offset": offset, "read": read}
+    gain, offset, read = (broadcast(name, np.asarray(x), shape) for name, x in noise.items())
+    return Pixels(values, lit, stray, left_out, gain, offset, read, nothing)
+
+
+def require_counts(values: NDArray[Any]) -> None:
+    """Refuse values that cannot be counts, and say what to give with them."""
+    if not are_counts(values):
+        advice = "unless the detector is described (noise=, or --gain)"
+        require("counts", values, values >= 0, f"non-negative {advice}")
+        require("counts", values, values == np.floor(values), f"whole numbers {advice}")
+
+
+def are_counts(values: NDArray[Any]) -> bool:
+    """Whether all the values are whole numbers, and none is negative."""
+    return bool(
+        values.min() >= 0 and (values.dtype.kind != "f" or np.all(values == np.floor(values)))
+    )
+
+
+def as_dispersion(dispersion: object) -> float:
+    """A positive number, which may be infinite."""
+    if isinstance(dispersion, float | np.floating) and dispersion == math.inf:
+        return math.inf
+    return as_number("dispersion", dispersion, positive=True)
