@@ -17,7 +17,8 @@ from pybernstop.optics import microscope_psf
 from pybernstop.phantom import shepp_logan
 from pybernstop.prox import prox_tv
 from pybernstop.reconstruction import reconstruct
-from pybernstop.regions.measuring import Regions, measure
+from pybernstop.regions.measuring import measure
+from pybernstop.regions.result import Regions
 from pybernstop.result import Reconstruction
 from pybernstop.simulation import simulate_counts
 from pybernstop.solvers.iteration import ConvergenceWarning
