@@ -10,7 +10,8 @@ from pybernstop.diagnosis.calibration import fit_noise
 from pybernstop.diagnosis.defects import find_defects
 from pybernstop.diagnosis.dispersion import fit_dispersion
 from pybernstop.files.measurement import Calibration, Measurement
-from pybernstop.files.reading import read, read_pulses
+from pybernstop.files.reading import read, read_pulses, read_rois
+from pybernstop.files.rois import Rois
 from pybernstop.files.writing import write
 from pybernstop.inputs.noise import Noise
 from pybernstop.optics import microscope_psf
@@ -44,6 +45,7 @@ __all__ = [
     "OutOfPulsesWarning",
     "Reconstruction",
     "Regions",
+    "Rois",
     "Rule",
     "Scan",
     "UnspentBudgetWarning",
@@ -64,6 +66,7 @@ __all__ = [
     "prox_tv",
     "read",
     "read_pulses",
+    "read_rois",
     "reconstruct",
     "replay",
     "shepp_logan",

@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing a file or a folder so that it appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -38,3 +38,26 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise failure from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Make a scratch folder that replaces `path`, with its permissions, if the block finishes.
+
+    A folder cannot be replaced in one step. So the earlier one is renamed first, and deleted only
+    once the new one is in place. The scratch folder is not hidden, because it can be large.
+    """
+    target, mark = Path(path).resolve(), os.urandom(3).hex()
+    scratch, earlier = (Path(f"{target}.{mark}.{state}") for state in ("part", "earlier"))
+    scratch.mkdir()
+    try:
+        yield scratch
+        if target.exists():
+            shutil.copymode(target, scratch)
+            target.rename(earlier)
+        scratch.rename(target)
+    finally:
+        if earlier.exists() and not target.exists():
+            earlier.rename(target)
+        for folder in scratch, earlier:
+            shutil.rmtree(folder, ignore_errors=True)

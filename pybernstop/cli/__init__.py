@@ -54,9 +54,9 @@ class _Group(click.Group):
 def main() -> None:
     """Adaptive acquisition and reconstruction for imaging with very few photons.
 
-    Inputs are TIFF, PNG, .npy, .npz, text, MATLAB, HDF5, FITS, PTU, SDT, LIF or LSM files.
-    FILE:NAME picks one of several arrays. Beside each output, OUTPUT.settings.json records how to
-    repeat the run.
+    Inputs are TIFF, PNG, .npy, .npz, text, MATLAB, HDF5, FITS, PTU, SDT, LIF or LSM files, or
+    OME-Zarr folders. FILE:NAME picks one of several arrays. Beside each output,
+    OUTPUT.settings.json records how to repeat the run.
 
     \b
     Examples:

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from pybernstop._progress import clear_bar, progress_bar
 from pybernstop.cli.parameters import INPUTS, SETTINGS, Source
 from pybernstop.cli.record import as_json, record_of
 from pybernstop.files.fits import open_fits
+from pybernstop.files.ome_zarr import is_zarr
 from pybernstop.files.reading import FORMATS
 from pybernstop.files.writing import Output, check_outputs
 
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 
 FIGURES = (".png", ".pdf", ".svg")
 FAILURES = (ValueError, TypeError, OSError, ImportError, MemoryError)  # what a user can cause
+# The key in click's context of an ExitStack. It holds outputs that are written during the work, and
+# puts them in place when the others are saved.
+STAGED = "pybernstop.staged"
 
 
 @dataclass(frozen=True)
@@ -87,11 +92,12 @@ class Command(click.Command):
         if self.each:
             first, *others = settings[self.each]
             as_file = settings["output"].suffix.lower() in self.writes
-            if typed.endswith(("/", os.sep)) or (not as_file and (others or os.path.isdir(typed))):
+            slash = typed.endswith(("/", os.sep)) and not is_zarr(typed)
+            if slash or (not as_file and (others or os.path.isdir(typed))):
                 context.exit(self._run_each(settings, self.each))
             if others:
                 raise click.UsageError(f"several inputs need a folder for -o, not {typed}")
-            if not first.path.is_file():
+            if not first.path.exists():
                 raise click.UsageError(f"there is no file {first.path}")
             settings[self.each] = first
         if self.figure:
@@ -102,20 +108,23 @@ class Command(click.Command):
     def _run(self, settings: dict[str, Any], label: str = "") -> tuple[dict[str, Any], str]:
         """Refuse bad paths before the work, and write nothing until all of it is done."""
         targets, inputs = self._targets(settings), _inputs(settings)
-        click.get_current_context().meta.update({INPUTS: inputs, SETTINGS: settings})
         check_outputs(targets.values(), inputs)
-        outcome, notes = self._work(settings, label)
-        check_outputs(targets.values(), inputs)  # a file can turn out to continue in others
-        summary = {**outcome.summary, "warnings": notes}
-        if not targets:
-            return summary, outcome.text
-        paths = {name: path for name, (path, _) in targets.items()}
-        record = record_of(self, settings, inputs, summary)
-        # The record replaces an earlier one only once the output has.
-        with atomic_write(paths["record"]) as stream:
-            stream.write(record)
-            if "output" in paths and outcome.save:
-                outcome.save(paths["output"])
+        with ExitStack() as staged:
+            shared = {INPUTS: inputs, SETTINGS: settings, STAGED: staged}
+            click.get_current_context().meta.update(shared)
+            outcome, notes = self._work(settings, label)
+            check_outputs(targets.values(), inputs)  # a file can turn out to continue in others
+            summary = {**outcome.summary, "warnings": notes}
+            if not targets:
+                return summary, outcome.text
+            paths = {name: path for name, (path, _) in targets.items()}
+            record = record_of(self, settings, inputs, summary)
+            # The record replaces an earlier one only once the output has.
+            with atomic_write(paths["record"]) as stream:
+                stream.write(record)
+                if "output" in paths and outcome.save:
+                    outcome.save(paths["output"])
+                staged.close()
         if "plot" in paths and outcome.draw:
             _save_figure(paths["plot"], outcome.draw, *outcome.panels)
         return summary, f"{outcome.text}\nWrote {', '.join(map(str, paths.values()))}"
@@ -201,11 +210,13 @@ def _inputs(settings: dict[str, Any]) -> list[Path]:
 def _in_folder(settings: dict[str, Any], file: Source) -> dict[str, Any]:
     """The settings, with each output named after `file`: a.tif, and a_x.png for --plot x.png."""
     folder, stem, suffix = settings["output"], file.path.stem, ".tif"
-    # Only their own formats hold world coordinates, and all that OME says of an image.
+    # Only their own formats hold world coordinates, all that OME says of an image, or any size.
     if FORMATS.get(file.path.suffix.lower()) is open_fits:
         stem, suffix = stem.removesuffix(".fits"), ".fits"
-    elif stem.endswith(".ome"):
-        stem, suffix = stem.removesuffix(".ome"), ".ome.tif"
+    elif is_zarr(file.path):
+        suffix = ".zarr"
+    if stem.endswith(".ome"):
+        stem, suffix = stem.removesuffix(".ome"), ".ome" + suffix
     if file.name:
         stem += "_" + re.sub(r"[^\w-]+", "_", file.name).strip("_")
     further = {

@@ -15,7 +15,6 @@ from pybernstop.cli.parameters import (
     background_of,
     counts_and_trials,
     loaded,
-    matched,
     noise_options,
     number_or_auto,
     number_or_source,
@@ -25,7 +24,13 @@ from pybernstop.cli.parameters import (
     with_names,
     with_noise,
 )
-from pybernstop.cli.table import format_table, tabulate_regions, write_table
+from pybernstop.cli.table import (
+    format_table,
+    join_regions,
+    load_labels,
+    tabulate_regions,
+    write_table,
+)
 from pybernstop.inputs.labels import match_labels
 from pybernstop.inputs.preparation import prepare
 
@@ -48,29 +53,37 @@ def measure(
 ) -> Outcome:
     """Measure the mean of COUNTS in each region of LABELS, with its error and interval.
 
-    LABELS has 1, 2, ... in the regions and 0 elsewhere. Each frame of a stack is measured apart.
-    The means come from the counts themselves: do not give a reconstructed image.
+    LABELS has 1, 2, ... in the regions and 0 elsewhere, or is ImageJ's .roi or RoiSet.zip. Each
+    frame of a stack is measured apart. The means come from the counts themselves: do not give a
+    reconstructed image.
 
     \b
     Examples:
       pybernstop measure scan.ptu cells.tif
+      pybernstop measure movie.tif RoiSet.zip -o table.csv
       pybernstop measure frame.tif cells.tif --gain 2.2 --offset 100 --background 100 -o table.csv
     """
     found, pulses = counts_and_trials(counts, trials)
     options["background"] = background_of(found, options["background"])
-    values, numbered = with_names(found), matched(labels.read(), found)
-    regions = bs.measure(values, numbered, pulses, **with_noise(loaded(options, found)))
-    outer_letters = prepare(values, match_labels(numbered, values)[1]).stack.outer_letters
-    table = tabulate_regions(regions, level, outer_letters, found.calibration)
+    values, (layers, names) = with_names(found), load_labels(labels, found)
+    options = with_noise(loaded(options, found))
+    regions = join_regions([bs.measure(values, layer, pulses, **options) for layer in layers])
+    outer_letters = prepare(values, match_labels(layers[0], values)[1]).stack.outer_letters
+    table = tabulate_regions(regions, level, outer_letters, found.calibration, names)
     unit = "counts per unit exposure" if pulses is None else "probability per pulse"
-    noises = np.ravel(regions.noise)
+    noise, dispersion = np.asarray(regions.noise), np.asarray(regions.dispersion)
     lines = [format_table(table), f"In {unit}, with {100 * level:g}% intervals"]
     if pulses is None:
-        lines[-1] += f"; {noises[0]}, dispersion {np.ravel(regions.dispersion)[0]:.4g}"
-        lines[-1] += " in the first signal" * (noises.size > 1)
+        lines[-1] += f"; {noise.flat[0]}, dispersion {dispersion.flat[0]:.4g}"
+        lines[-1] += " in the first signal" * (noise.size > 1)
 
-    summary = {"unit": unit, "level": level, **table, "dispersion": regions.dispersion}
-    summary["noise"] = np.frompyfunc(bs.Noise.summary, 1, 1)(regions.noise)
+    summary: dict[str, Any] = {
+        "unit": unit,
+        "level": level,
+        **table,
+        "dispersion": regions.dispersion,
+    }
+    summary["noise"] = np.frompyfunc(bs.Noise.summary, 1, 1)(noise)
     return Outcome(
         summary,
         "\n".join(lines),

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import click
+import numpy as np
 
 from pybernstop import Measurement, Noise, read
+from pybernstop._checks import check_size
 from pybernstop.files.reading import FORMATS
 from pybernstop.inputs.preparation import Named
 
@@ -30,11 +32,16 @@ class Source:
     def __str__(self) -> str:
         return f"{self.path.absolute()}" + (f":{self.name}" if self.name else "")
 
-    def read(self, reader: Callable[..., Measurement] = read, **options: Any) -> Measurement:
-        """The array. Any further files that hold parts of it become inputs of the command."""
+    def read(
+        self, reader: Callable[..., Measurement] = read, *, lazy: bool = False, **options: Any
+    ) -> Measurement:
+        """The array, in memory unless it may be `lazy`. Further files of it become inputs too."""
         found = reader(self.path, self.name, **options)
         click.get_current_context().meta[INPUTS].extend(found.sources)
-        return found
+        if lazy:
+            return found
+        check_size(f"{self.path}, which is loaded whole here,", found.values.shape)
+        return replace(found, values=np.asarray(found.values))
 
 
 def any_source(text: str | Source) -> Source:
@@ -51,7 +58,7 @@ def any_source(text: str | Source) -> Source:
 def source(text: str | Source) -> Source:
     """FILE or FILE:NAME."""
     found = any_source(text)
-    if not found.path.is_file():
+    if not found.path.exists():
         raise ValueError(f"there is no file {found.path}")
     return found
 
@@ -117,22 +124,25 @@ def matched(found: Measurement, counts: Measurement | None) -> Any:
 
 def loaded(options: dict[str, Any], counts: Measurement | None = None) -> dict[str, Any]:
     """The options, with each file replaced by its array, which is matched to the `counts`."""
+    lazy = counts is not None and not isinstance(counts.values, np.ndarray)
     return {
-        name: matched(value.read(), counts) if isinstance(value, Source) else value
+        name: matched(value.read(lazy=lazy), counts) if isinstance(value, Source) else value
         for name, value in options.items()
     }
 
 
 def counts_and_trials(
-    counts: Source, trials: float | Source | None, *, required: bool = False
+    counts: Source, trials: float | Source | None, *, required: bool = False, lazy: bool = False
 ) -> tuple[Measurement, Any]:
     """What the file of counts holds, and the trials: those given, or else its own."""
-    found = counts.read()
+    found = counts.read(lazy=lazy)
     if found.period and counts.name is None:  # histograms, whose photons make the image
         photons, plane = found.values.sum(axis=-1), found.calibration.without("H")
         found = replace(found, values=photons, calibration=plane)
+    elif found.period:  # the trials of histograms are those of whole pixels, not of single bins
+        found = replace(found, trials=None)
     if isinstance(trials, Source):
-        given = trials.read()
+        given = trials.read(lazy=lazy)
         return found, given.values if given.trials is None else given.trials
     if required and trials is None and found.trials is None:
         raise ValueError(f"{counts.path} does not say how many pulses a pixel had: give --trials")
@@ -155,7 +165,10 @@ def signal_axes(
     """The axes `given` by number or name, or else the file's. None leaves them to the library."""
     named = found.calibration.axes if len(found.calibration.axes) == found.values.ndim else ""
     if not isinstance(given, str):
-        return given or (found.calibration.signal_axes(volume=volume) if named else None)
+        long = [a for a, length in zip(named, found.values.shape, strict=False) if length > 1]
+        steps = {axis: step for axis, step in found.calibration.steps.items() if axis in long}
+        own = replace(found.calibration, steps=steps).signal_axes(volume=volume) if named else None
+        return given or own
     if not set(given) <= set(named):
         has = f"has the axes {named}" if named else "does not name its axes"
         raise ValueError(

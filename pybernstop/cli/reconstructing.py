@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,11 @@ import numpy as np
 
 import pybernstop as bs
 from pybernstop import plots
+from pybernstop._extras import import_extra
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.forward_model import load_operator, optics_options, take_psf
 from pybernstop.cli.parameters import (
+    SETTINGS,
     Source,
     any_source,
     background_of,
@@ -30,8 +33,11 @@ from pybernstop.cli.parameters import (
     with_names,
     with_noise,
 )
+from pybernstop.cli.streaming import compute_into
+from pybernstop.files.hyperstack import central_piece
+from pybernstop.files.ome_zarr import is_zarr
 from pybernstop.files.writing import SUFFIXES
-from pybernstop.inputs.axes import wants_volume
+from pybernstop.inputs.axes import default_axes, wants_volume
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -68,26 +74,38 @@ _MODEL = ("exposure", "background", "psf", "boundary", "mask", "axes")
 @noise_options
 @optics_options
 @option("error", target, "Also write each pixel's standard error to this file.")
+@click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
 def reconstruct(
-    counts: Source, trials: float | Source | None, error: Path | None, **options: Any
+    counts: Source,
+    trials: float | Source | None,
+    error: Path | None,
+    scheduler: str | None,
+    **options: Any,
 ) -> Outcome:
     """Turn COUNTS into an image.
 
     With trials, given or in the file, the image is a probability per pulse. Without, it is counts
     per unit exposure. The method auto joins Y and X with Z, or else with T, if the file records
-    that axis's spacing. Channels and any other axes are reconstructed apart.
+    that axis's spacing. Channels and any other axes are reconstructed apart. An OME-Zarr is
+    read and written a tile at a time, so it may be larger than memory.
 
     \b
     Examples:
       pybernstop reconstruct scan.ptu -o image.tif --error error.tif --plot image.png
       pybernstop reconstruct *.tif -o folder/
+      pybernstop reconstruct big.zarr -o image.zarr
       pybernstop reconstruct frame.tif --gain 2.2 --offset 100 --read 3.3 -o image.tif
       pybernstop reconstruct counts.csv --trials 200 -o image.tif
       pybernstop reconstruct data.mat:counts --psf data.mat:psf -o image.npy
       pybernstop reconstruct stack.tif --na 1.4 --wavelength 0.52 --pinhole 1 -o image.tif
       pybernstop reconstruct volume.tif --axes ZYX --method tv --weight 0.5 -o image.tif
     """
-    found, pulses = counts_and_trials(counts, trials)
+    found, pulses = counts_and_trials(counts, trials, lazy=options["operator"] is None)
+    if scheduler and options["operator"] is not None:
+        raise ValueError("an operator cannot be shared out over a cluster: leave out --scheduler")
+    if scheduler:
+        da = import_extra("dask.array", "dask", "--scheduler")
+        found = replace(found, values=da.asarray(found.values))
     options["background"] = background_of(found, options["background"])
     psf, remark = take_psf(options, found)
     if not (same_grid := options["operator"] is None):
@@ -102,33 +120,40 @@ def reconstruct(
             "--method learned"
         )
     result = bs.reconstruct(with_names(found), pulses, progress=True, **options)
+    shape, lazy = result.image.shape, not isinstance(found.values, np.ndarray)
+    output = click.get_current_context().meta[SETTINGS]["output"]
+    paths = {name: path for name, path in (("image", output), ("error", error)) if path}
+    if lazy:
+        result = compute_into(result, paths, found.calibration, scheduler, options["workers"])
     unit = "counts per unit exposure" if pulses is None else "probability per pulse"
-    summary = {"shape": result.image.shape, "unit": unit, "axes": options["axes"]}
-    text = f"Shape {result.image.shape}, in {unit}{remark}"
+    summary = {"shape": shape, "unit": unit, "axes": options["axes"]}
+    text = f"Shape {shape}, in {unit}{remark}"
     if found.background is not None and options["background"] is found.background:
         text += f", less the file's background of {np.mean(found.background):.4g}"
     if len(names := found.calibration.axes) == found.values.ndim > 2 and options["axes"]:
         text += f"; of the axes {names}, {''.join(names[i] for i in options['axes'])} make a signal"
 
-    def save(path: Path) -> None:
-        bs.write(path, result.image, like=found if same_grid else None)
-        if error is not None and result.error is not None:
-            bs.write(error, result.error, like=found)
+    def save(_: Path) -> None:
+        for name, path in paths.items():
+            if not (lazy and is_zarr(path)):  # those are written already
+                bs.write(path, getattr(result, name), like=found if same_grid else None)
 
     def draw(axs: list[Axes]) -> None:
-        if same_grid:
+        if lazy:
+            plane = (options["axes"] or default_axes(shape))[-2:]
+            shown = {"counts": found} | {name: bs.read(path) for name, path in paths.items()}
+            for ax, (name, image) in zip(axs, shown.items(), strict=True):
+                piece = np.asarray(central_piece(image.values, plane))
+                plots.plot_image(piece, ax=ax, title=f"{name}, in the middle")
+        elif same_grid:
             model = {name: options[name] for name in _MODEL}
             plots.plot_reconstruction(result, with_names(found), pulses, axs=axs, **model)
         else:
             plots.plot_image(result.image, ax=axs[0], title="result", label=unit)
 
-    return Outcome(
-        summary | result.summary(),
-        f"{text}\n{result}",
-        save,
-        draw,
-        (1, 3 + (pulses is not None) + (result.error is not None) if same_grid else 1),
-    )
+    panels = 3 + (pulses is not None) + (result.error is not None) if same_grid else 1
+    grid = 1, 1 + len(paths) if lazy else panels
+    return Outcome(summary | result.summary(), f"{text}\n{result}", save, draw, grid)
 
 
 def _has_error(options: dict[str, Any]) -> bool:

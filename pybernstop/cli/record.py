@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,7 @@ def record_of(
     result: Mapping[str, Any],
 ) -> bytes:
     """The versions, the inputs' checksums, every setting and the `result`, as JSON."""
-    from hashlib import file_digest
     from importlib.metadata import version
-
-    def checksum(path: Path) -> str:
-        with path.open("rb") as stream:
-            return file_digest(stream, "sha256").hexdigest()
 
     settings = {name: _absolute(value) for name, value in settings.items()}
     record = {
@@ -35,7 +31,7 @@ def record_of(
         "command": command.name,
         "settings": settings,
         "arguments": _arguments(command, settings),
-        "sha256": {str(path): checksum(path) for path in sorted(set(map(Path.resolve, inputs)))},
+        "sha256": {str(path): _checksum(path) for path in sorted(set(map(Path.resolve, inputs)))},
         "result": result,
     }
     return as_json(record).encode()
@@ -44,6 +40,18 @@ def record_of(
 def as_json(document: object) -> str:
     """Strict JSON, which has no infinity or NaN: they become "inf" and null."""
     return json.dumps(plain(document), indent=2, allow_nan=False) + "\n"
+
+
+def _checksum(path: Path) -> str:
+    """The SHA-256 of a file or, of a folder, of the list that sha256sum gives for its files."""
+    from hashlib import file_digest, sha256
+
+    if path.is_dir():
+        names = sorted(f.relative_to(path).as_posix() for f in path.rglob("*") if f.is_file())
+        lines = (f"{_checksum(path / name)}  {name}\n" for name in names)
+        return sha256(os.fsencode("".join(lines))).hexdigest()
+    with path.open("rb") as stream:
+        return file_digest(stream, "sha256").hexdigest()
 
 
 def _absolute(value: Any) -> Any:

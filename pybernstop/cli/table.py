@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,17 +14,54 @@ import numpy as np
 
 import pybernstop as bs
 from pybernstop._atomic import atomic_write
+from pybernstop.cli.parameters import Source, matched, with_names
+from pybernstop.files.rois import ROI_SUFFIXES
+from pybernstop.files.units import TIMES, unit_symbol
+from pybernstop.inputs.preparation import Named
 
 Table: TypeAlias = Mapping[str, list[Any]]
 
-_SECONDS = {"ns": 1e-9, "ms": 1e-3, "msec": 1e-3, "min": 60.0, "h": 3600.0, "hr": 3600.0}
-_SECONDS |= dict.fromkeys(("s", "sec", "second", "seconds"), 1.0)
-_SECONDS |= dict.fromkeys(("µs", "μs", "us"), 1e-6)
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Text that a spreadsheet would take for a formula, a truth value, a number, a date or a time.
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(r?uary|ch|il|[ety]|ust|(t?em|o)ber)?"
+_NOT_TEXT = re.compile(
+    rf"(?is)[\t\r].*|\s*([-=+@#].*|true|false|(?=.*\d)([\d\W]|(?<=\d)e|[ap]m|{_MONTH})+)"
+)
+
+
+def load_labels(source: Source, found: bs.Measurement) -> tuple[list[Any], list[str]]:
+    """Images of labels that are matched to `found`, and the names of the labels if they have any.
+
+    There are several images only for ROIs that overlap. Measure each, then `join_regions`.
+    """
+    if source.path.suffix.lower() not in ROI_SUFFIXES:
+        return [matched(source.read(), found)], []
+    (layers, names, axes), values = bs.read_rois(source.path, found), with_names(found)
+    if isinstance(values, Named):
+        return [Named(layer, tuple(values.dims[axis] for axis in axes)) for layer in layers], names
+    return layers, names
+
+
+def join_regions(parts: Sequence[bs.Regions]) -> bs.Regions:
+    """One result from those for several images of labels, which have no label in common."""
+    joined = max(parts, key=lambda part: part.mean.shape[-1])
+    columns = {
+        name: np.array(values)
+        for name, values in vars(joined).items()
+        if np.ndim(values) >= joined.mean.ndim
+    }
+    for part in parts:
+        measured = np.nonzero(part.pixels)
+        for name, values in columns.items():
+            values[measured] = getattr(part, name)[measured]
+    return replace(joined, **columns)
 
 
 def tabulate_regions(
-    regions: bs.Regions, level: float, outer_letters: str, calibration: bs.Calibration
+    regions: bs.Regions,
+    level: float,
+    outer_letters: str,
+    calibration: bs.Calibration,
+    names: Sequence[str] = (),
 ) -> Table:
     """The columns of a table. `outer_letters` name the axes that index the frames of `regions`."""
     *frames, label = places = np.nonzero(regions.pixels)
@@ -33,12 +72,14 @@ def tabulate_regions(
         table[name] = column[places]
     # These come last, so that the other columns keep their places whatever the file records.
     step, unit = calibration.steps.get("T", (0, ""))
-    if "T" in outer_letters and unit in _SECONDS:
-        table["time"] = np.round(frames[outer_letters.index("T")] * step * _SECONDS[unit], 12)
+    if "T" in outer_letters and (known := TIMES.get(unit_symbol(unit))):
+        table["time"] = np.round(frames[outer_letters.index("T")] * step * known[0], 12)
     if "C" in outer_letters:
         axis = outer_letters.index("C")
         if len(calibration.channels) == regions.pixels.shape[axis]:
             table["channel"] = np.take(calibration.channels, frames[axis])
+    if names:
+        table["name"] = np.take(names, label)
     return {name: column.tolist() for name, column in table.items()}
 
 
@@ -51,11 +92,13 @@ def format_table(table: Table) -> str:
 
 
 def write_table(path: Path, table: Table) -> None:
-    """Write a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe first."""
+    """Write a CSV file. Text that a spreadsheet would run or convert gets an apostrophe first."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [f"'{x}" if isinstance(x, str) and x.startswith(_FORMULA_STARTS) else x for x in row]
-        for row in [table, *zip(*table.values(), strict=True)]
+    text.write(",".join(table) + "\n")
+    # All text is quoted, since a spreadsheet may also split cells at semicolons or tabs.
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [f"'{x}" if isinstance(x, str) and _NOT_TEXT.fullmatch(x) else x for x in row]
+        for row in zip(*table.values(), strict=True)
     )
     with atomic_write(path) as stream:
         stream.write(text.getvalue().encode())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -62,6 +62,15 @@ def rearrange(values: Any, axes: str, wanted: str) -> Any:
     """A view of `values` with its `axes` in the `wanted` order; new ones have length 1."""
     new = "".join(axis for axis in wanted if axis not in axes)
     return values[(None,) * len(new)].transpose([(new + axes).index(axis) for axis in wanted])
+
+
+def central_piece(values: Any, kept: Container[int], side: int = 1024) -> Any:
+    """The middle of a large array: up to `side` along `kept`, and one index of the others."""
+    index = (
+        slice(max(length - side, 0) // 2, (length + side) // 2) if axis in kept else length // 2
+        for axis, length in enumerate(values.shape)
+    )
+    return values[*index]
 
 
 def _fit_channels(calibration: Calibration, shape: tuple[int, ...]) -> Calibration:

@@ -117,9 +117,10 @@ class Measurement:
     Attributes
     ----------
     values
-        The numbers as they were stored: never rescaled.
+        The numbers as they were stored: never rescaled. Those of a Zarr are a Dask array.
     trials
         The pulses spent on each pixel, if `values` are counts and the file holds their trials.
+        For histograms they have no axis of arrival times.
     calibration
         The axes and the pixel size.
     sources
@@ -151,6 +152,7 @@ class Entry(NamedTuple):
 
     shape: tuple[int, ...]
     load: Callable[[], Measurement]
+    lazy: bool = False  # it is loaded as a Dask array, which may have any size
 
 
 Entries: TypeAlias = dict[str, Entry]

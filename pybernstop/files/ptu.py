@@ -96,7 +96,10 @@ class T3Image:
         return self._calibrate(photons[0])
 
     def histograms(self) -> Measurement:
-        """The delays of those photons, in at most `MAX_BINS` bins that make up one period."""
+        """The delays of those photons, in at most `MAX_BINS` bins that make up one period.
+
+        They have trials only if no pulse gave two photons, as the correction for pile-up assumes.
+        """
         total = self.photons()
         dtype = np.promote_types(np.uint16, np.min_scalar_type(total.values.max()))
         histograms = np.zeros((*self.shape, self.bins), dtype)
@@ -105,19 +108,23 @@ class T3Image:
             np.add.at(histograms.ravel(), index, dtype.type(1))
         axes, steps = total.calibration.axes, total.calibration.steps
         width = 1e9 * self.file.global_resolution / self.bins
-        return Measurement(histograms, None, Calibration(axes + "H", {**steps, "H": (width, "ns")}))
+        _, repeats, fault = self._detections
+        trials = None if fault or repeats else self._count_trials(complete=True)
+        calibration = Calibration(axes + "H", {**steps, "H": (width, "ns")})
+        return Measurement(histograms, trials, calibration)
 
     def counts(self) -> Measurement:
         """The pulses with a detection, and their trials; or, if pulses are unknown, the photons."""
-        counts, fault = self._detections
+        counts, _, fault = self._detections
         if fault:
             return self.photons()
-        trials = np.tile(self.raster.trials(), (len(self.channels), 1)).reshape(self.shape)
-        return self._calibrate(counts.reshape(self.shape), trials=trials)
+        return self._calibrate(
+            counts.reshape(self.shape), trials=self._count_trials(complete=False)
+        )
 
     def pulses(self, max_pulses: int) -> Measurement:
         """Whether each pulse gave a detection, for as many pulses as every pixel received."""
-        if fault := self._detections[1]:
+        if fault := self._detections[2]:
             raise ValueError(f"it cannot be replayed, because {fault}")
         dwell, visits = int(self.raster.spans.min()) // self.shape[-1], self.raster.visits
         if not visits.all():
@@ -130,6 +137,10 @@ class T3Image:
             kept = (places.pulse < dwell) & (pulse < length)
             frames[pulse[kept], channel, places.row[kept], places.column[kept]] = True
         return self._calibrate(frames.reshape(length, *self.shape), "T")
+
+    def _count_trials(self, *, complete: bool) -> Integers:
+        trials = self.raster.trials(complete=complete)
+        return np.tile(trials, (len(self.channels), 1)).reshape(self.shape)
 
     def _calibrate(
         self, values: Any, outer: str = "", trials: Any = None, interval: float = 0.0
@@ -177,18 +188,19 @@ class T3Image:
         return (channel * self._flat[1] + places.row) * self._flat[2] + places.column
 
     @cached_property
-    def _detections(self) -> tuple[Integers, str | None]:
-        """The pulses with a detection in each pixel, and the reason if pulses are unknown."""
+    def _detections(self) -> tuple[Integers, bool, str | None]:
+        """Each pixel's pulses with a photon, whether any had two, and why pulses are unknown."""
         counts, repeats = np.zeros(self._flat, np.int64), np.zeros(self._flat, np.int64)
         if self.file.is_sinusoidal or self.raster.spans.min() < self.shape[-1]:
-            return counts, "its pixels do not each have a steady dwell of one pulse or more"
+            return counts, False, "its pixels do not each have a steady dwell of one pulse or more"
         pulse_sum = 0
         for channel, places, first, _ in self._place_photons():
             pixel = self._index_pixels(channel, places)
             np.add.at(counts.ravel(), pixel[first], 1)
             np.add.at(repeats.ravel(), pixel[~first], 1)
             pulse_sum += int(places.pulse[first].sum())
-        return counts, _find_false_pulses(counts, repeats, self.raster, pulse_sum)
+        fault = _find_false_pulses(counts, repeats, self.raster, pulse_sum)
+        return counts, bool(repeats.any()), fault
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

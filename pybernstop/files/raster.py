@@ -81,11 +81,11 @@ class Raster:
         self.interval = float(np.median(np.diff(firsts)) if len(firsts) > 1 else duration)
         self._reversed = np.tile(np.arange(height) % 2 > 0, planes) & bidirectional
 
-    def trials(self) -> Integers:
-        """The pulses that each pixel received in all, at a steady speed."""
+    def trials(self, *, complete: bool = False) -> Integers:
+        """The pulses that each pixel received in all or in `complete` frames, at a steady speed."""
         (spans, kind), width = np.unique(self.spans, return_inverse=True), self.shape[2]
         lines = np.zeros((len(self.visits), len(spans)))
-        np.add.at(lines, (self._rows, kind), 1)
+        np.add.at(lines, (self._rows, kind), self.visit < self.complete if complete else 1)
         dwell = np.diff(-(-np.outer(spans, np.arange(width + 1)) // width))
         trials = (lines @ dwell).astype(np.int64)
         return np.where(self._reversed[:, None], trials[:, ::-1], trials)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +13,12 @@ from pybernstop._checks import MAX_COUNT, as_whole, check_size
 from pybernstop.files.fits import open_fits
 from pybernstop.files.hdf5 import open_hdf5
 from pybernstop.files.matlab import open_matlab
-from pybernstop.files.measurement import Entries, Measurement, PathLike
+from pybernstop.files.measurement import Calibration, Entries, Measurement, PathLike
 from pybernstop.files.npy import open_npy, open_npz
+from pybernstop.files.ome_zarr import is_zarr, open_zarr
 from pybernstop.files.png import open_png
 from pybernstop.files.ptu import open_image, open_ptu
+from pybernstop.files.rois import ROI_SUFFIXES, Rois, load_rois
 from pybernstop.files.text import open_text
 from pybernstop.files.tiff_reading import open_tiff
 from pybernstop.files.vendors import open_lif, open_sdt
@@ -33,8 +35,9 @@ FORMATS = {
     ".ptu": open_ptu,
     ".sdt": open_sdt,
     ".lif": open_lif,
+    ".zarr": open_zarr,
 }
-_DEFAULTS = {".ptu": "counts", ".sdt": "histograms"}
+_DEFAULTS = {".ptu": "counts", ".sdt": "histograms", ".zarr": "image"}
 _MOST_LISTED = 20
 
 
@@ -45,7 +48,7 @@ def read(path: PathLike, name: str | None = None) -> Measurement:
     ----------
     path
         A TIFF, PNG, NumPy, text, MATLAB, HDF5, FITS, PicoQuant PTU, Becker & Hickl SDT, Leica LIF
-        or Zeiss LSM file, known by its suffix.
+        or Zeiss LSM file, or an OME-Zarr folder, known by its suffix.
     name
         Which of several arrays to read. It is not needed for a file with one array, nor for one
         with both ``counts`` and ``trials``, which are read together. ``"histograms"`` gives the
@@ -55,7 +58,8 @@ def read(path: PathLike, name: str | None = None) -> Measurement:
     Returns
     -------
     Measurement
-        The values as they were stored, with their trials, axes and pixel size.
+        The values as they were stored, with their trials, axes and pixel size. The values of a
+        Zarr are a Dask array, so that nothing is loaded until it is needed.
 
     Raises
     ------
@@ -76,7 +80,8 @@ def read(path: PathLike, name: str | None = None) -> Measurement:
     with _explain_errors(path) as file, FORMATS[file.suffix.lower()](file) as entries:
         if name is None or (name == "histograms" and name not in entries):
             paired = {"counts", "trials"} <= entries.keys()
-            name = "counts" if paired else _DEFAULTS.get(file.suffix.lower())
+            usual = "counts" if paired else _DEFAULTS.get(file.suffix.lower())
+            name = usual if usual in entries else None
         name = _pick_name(entries, name, file)
         found = _load(entries, name)
         if name.rpartition("/")[2] == "counts" and (partner := name[:-6] + "trials") in entries:
@@ -129,17 +134,55 @@ def read_pulses(
             if name in (None, "bits") and {"bits", "n_trials"} <= entries.keys():
                 return _add_source(file, _unpack(entries, most))
             found = _load(entries, _pick_name(entries, name, file))
-            return _add_source(file, replace(found, values=np.atleast_1d(found.values)[:most]))
+            return _add_source(
+                file, replace(found, values=np.asarray(np.atleast_1d(found.values)[:most]))
+            )
+
+
+def read_rois(path: PathLike, like: Measurement | tuple[int, ...]) -> Rois:
+    """Read ImageJ's regions of interest as labels, for `measure` and `lifetime`.
+
+    A pixel belongs to an ROI if its centre is inside, and a point selects the pixel under it.
+    Lines, and ROIs that lie outside the image, are left out with a warning. ROIs that were all
+    drawn on one frame or slice hold for the whole stack. Otherwise each holds only on its own.
+
+    Parameters
+    ----------
+    path
+        A .roi file, or a .zip file of them, such as the ROI Manager's RoiSet.zip.
+    like
+        The image that they were drawn on: what `read` returned, or its shape.
+
+    Returns
+    -------
+    Rois
+        The labels, and the name of each.
+
+    Examples
+    --------
+    >>> from tempfile import TemporaryDirectory
+    >>> from roifile import ImagejRoi
+    >>> with TemporaryDirectory() as folder:
+    ...     outline = ImagejRoi.frompoints([[1, 0], [3, 0], [3, 1], [1, 1]], name="nucleus")
+    ...     outline.tofile(f"{folder}/cell.roi")
+    ...     rois = read_rois(f"{folder}/cell.roi", (2, 4))
+    >>> rois.names, rois.labels.tolist()
+    (['nucleus'], [[0, 1, 1, 0], [0, 0, 0, 0]])
+    """
+    with _explain_errors(path, ROI_SUFFIXES) as file:
+        if isinstance(like, Measurement):
+            return load_rois(file, like.values.shape, like.calibration)
+        return load_rois(file, like, Calibration())
 
 
 @contextmanager
-def _explain_errors(path: PathLike) -> Iterator[Path]:
+def _explain_errors(path: PathLike, suffixes: Collection[str] = FORMATS) -> Iterator[Path]:
     """Check that the file exists in a known format, and add its name to any error in the block."""
     file = Path(path)
-    if not file.is_file():
+    if not (file.is_file() or (is_zarr(file) and file.is_dir())):
         raise FileNotFoundError(f"cannot read {path}: there is no such file")
-    if file.suffix.lower() not in FORMATS:
-        raise ValueError(f"cannot read {path}: the name must end in one of {', '.join(FORMATS)}")
+    if file.suffix.lower() not in suffixes:
+        raise ValueError(f"cannot read {path}: the name must end in one of {', '.join(suffixes)}")
     try:
         yield file
     except (ImportError, PermissionError, MemoryError):
@@ -171,7 +214,8 @@ def _pick_name(entries: Entries, name: str | None, file: Path) -> str:
 
 
 def _load(entries: Entries, name: str) -> Measurement:
-    check_size("its array", entries[name].shape)
+    if not entries[name].lazy:
+        check_size("its array", entries[name].shape)
     found = entries[name].load()
     if found.values.dtype.kind not in "buif":
         raise ValueError(f"it holds {found.values.dtype} values, not real numbers")

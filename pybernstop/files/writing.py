@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,12 +16,13 @@ from pybernstop._checks import as_probabilities, as_real, broadcast, mask_of
 from pybernstop.files.fits import write_fits
 from pybernstop.files.measurement import Calibration, Measurement, PathLike
 from pybernstop.files.npy import write_npz
+from pybernstop.files.ome_zarr import holds_zarr, is_zarr, stage_zarr
 from pybernstop.files.tiff_writing import write_imagej, write_ome
 from pybernstop.inputs.axes import letters_of
 
 Output: TypeAlias = tuple[Path, Collection[str]]  # with the suffixes that it may have
 
-SUFFIXES = (".tif", ".tiff", ".fits", ".npy", ".npz")
+SUFFIXES = (".tif", ".tiff", ".fits", ".npy", ".npz", ".zarr")
 
 
 def write(
@@ -38,7 +39,8 @@ def write(
     ----------
     path
         A .tif (float32, for ImageJ), .ome.tif (float32, with the channels' names), .fits (with the
-        world coordinates), .npy or .npz file. Only .npz holds trials, and .npy no pixel size.
+        world coordinates), .npy or .npz file, or a .zarr folder (OME-Zarr, to which a Dask array is
+        written a chunk at a time). Only .npz holds trials, and .npy no pixel size.
     values, trials
         In an .npz they are called ``counts`` and ``trials``, or ``image`` if there are no trials.
         Masked values are written as NaN, or as 0 counts of 0 trials.
@@ -64,7 +66,10 @@ def write(
     if not calibration.axes and hasattr(values, "dims"):  # an xarray
         calibration = replace(calibration, axes=letters_of(values.dims))
     check_outputs([(Path(path), SUFFIXES if trials is None else (".npz",))], sources)
-    array, masked = as_real("values", values), mask_of(values) | mask_of(trials)
+    array: Any = values.data if hasattr(values, "dims") else values  # type: ignore[union-attr]
+    masked = np.asarray(False)
+    if not (is_zarr(path) and hasattr(array, "__dask_graph__")):
+        array, masked = as_real("values", values), mask_of(values) | mask_of(trials)
     if array.ndim < len(calibration.axes):  # a map that was made from histograms
         calibration = calibration.without("H")
     arrays = {"image": array}
@@ -78,6 +83,10 @@ def write(
             raise ValueError("a background is kept only with trials")
         broadcast("background", rates, array.shape)
         arrays["background"] = rates
+    if is_zarr(path):
+        with stage_zarr(path, arrays["image"], calibration) as chunks:
+            chunks.compute()
+        return
     with atomic_write(path) as stream:
         match Path(path).suffix.lower():
             case ".npz":
@@ -94,7 +103,16 @@ def write(
 
 def check_outputs(outputs: Iterable[Output], inputs: Iterable[Path]) -> None:
     """Refuse a path that is an input or another output, has a wrong suffix or cannot be written."""
+    inputs, outputs = list(inputs), list(outputs)
     taken = {_identity(source): f"the input {source}" for source in inputs}
+    paths = [*inputs, *(path for path, _ in outputs)]
+    folders = {_identity(path): path for path in paths if is_zarr(path)}
+    # A Zarr folder is read or replaced as a whole, so no output may lie in one or around an input.
+    written = {_identity(path) for path, _ in outputs}
+    for path in paths if folders else ():
+        for around in folders.keys() & map(_identity, path.resolve().parents):
+            if written & {around, _identity(path)}:
+                raise ValueError(f"cannot write there: {path} lies within {folders[around]}")
     for path, suffixes in outputs:
         target = path.resolve()
         if clash := taken.get(_identity(target)):
@@ -105,7 +123,10 @@ def check_outputs(outputs: Iterable[Output], inputs: Iterable[Path]) -> None:
         folder = target.parent
         if not folder.is_dir():
             raise FileNotFoundError(f"cannot write {path}: the folder {folder} does not exist")
-        if target.exists() and not target.is_file():
+        if is_zarr(path):
+            if target.is_file() or (any(target.glob("*")) and not holds_zarr(target)):
+                raise ValueError(f"cannot write {path}: it exists and is not a Zarr folder")
+        elif target.exists() and not target.is_file():
             raise ValueError(f"cannot write {path}: it exists and is not a file")
         # Renaming would replace even a read-only file, which its owner wants to keep.
         if not all(os.access(place, os.W_OK) for place in (target, folder) if place.exists()):

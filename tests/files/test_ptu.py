@@ -102,6 +102,12 @@ def test_frames_have_their_interval_and_pulses_do_not(tmp_path, frames, planes):
     assert "T" not in bs.read_pulses(path).calibration.steps
 
 
+def test_histograms_have_the_trials_of_their_frames_if_no_pulse_gave_two_photons(tmp_path):
+    path = save(tmp_path / "a.ptu", light().clip(0, 1), lines=slice(-1))
+    np.testing.assert_array_equal(bs.read(path, "histograms").trials, np.full((4, 6), 2 * DWELL))
+    assert bs.read(save(tmp_path / "b.ptu", light()), "histograms").trials is None
+
+
 def test_a_scan_that_starts_and_stops_in_mid_frame_has_the_right_trials(tmp_path):
     photons = light()
     path = save(tmp_path / "a.ptu", photons, lines=slice(2, -1))
