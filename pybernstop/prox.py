@@ -76,7 +76,7 @@ def prox_tv(
     def denoise(index: tuple[int, ...], threads: int) -> tuple[Floats, float]:
         signal, own = signals[index], control.with_workers(threads)
         if not (masked.any() and holes[index].any()):
-            solution = denoising.denoise(signal, 1.0, weight, grid, own)
+            solution = denoising.denoise_tv(signal, 1.0, weight, grid, own)
             return solution.image, solution.residual
         # The general solver keeps to x ≥ 0, which a shift makes harmless.
         lowest, seen = float(signal.min()), 1.0 - holes[index]

@@ -1,4 +1,4 @@
-"""The learned prior: a small network that looks at counts and chooses how to average them."""
+"""The learned prior: a small network that computes, from the counts, weights to average them."""
 
 from pybernstop.denoiser.network import Denoised, denoise
 

@@ -27,7 +27,7 @@ LAYER = list(network.LAYERS.values())[-1]
 
 LEAST_FANO_FACTOR = 0.05  # the variance over the mean of binomial counts, as in training
 LONGEST_ROW = 2048  # the kernels keep about 120 kB for each column
-THREAD_PIXELS = 2**13  # the least work that repays a thread
+THREAD_PIXELS = 2**13  # with fewer pixels, another thread costs more than it saves
 MOST_THREADS = 8  # a stage runs on one thread at a time, and waits for others, so more gain little
 PAUSE = 2e-5  # seconds for which a thread waits when no stage is ready
 
@@ -84,12 +84,12 @@ def denoise(
     if further.shape[1:] != shape:
         raise ValueError(f"sums must have a first axis and then {shape}, not {further.shape}")
 
-    # A long line, or a wide image, is stood on its end.
+    # Memory grows with the number of columns, so a long line or a wide image is transposed.
     rows, columns = (1, *shape)[-2:]
     transposed = columns > max(rows, LONGEST_ROW)
     height, width = (columns, rows) if transposed else (rows, columns)
     data = np.empty((height, 2 + len(further), width), np.float32)
-    planes = data.transpose((1, 2, 0) if transposed else (1, 0, 2))  # the caller's way up
+    planes = data.transpose((1, 2, 0) if transposed else (1, 0, 2))  # oriented as given
 
     usual = float(exposure.mean(dtype=float)) or 1.0
     np.divide(exposure, usual, out=planes[0], dtype=float)
@@ -142,7 +142,7 @@ def _run_network(data: Floats, transposed: bool, workers: int) -> None:
 
 
 class _Graph:
-    """A stream that starts with the pyramid. Stages go by number, and are listed by level."""
+    """The stages of a stream, starting with the image pyramid. Each is known by its number."""
 
     def __init__(self, data: Floats) -> None:
         rows, self.planes, columns = data.shape
@@ -167,7 +167,7 @@ class _Graph:
         return self.add(pyramid.CONTEXT, level, inputs, [self.means], planes=CONTEXT_PLANES)
 
     def unet(self, arrays: dict[str, tuple[Floats, Floats]]) -> list[int]:
-        """The network, which ends in each level's weights for averaging."""
+        """Add the network's layers. Return the stages that hold each level's averaging weights."""
 
         def layer(variant: str, level: int, inputs: list[tuple[int, int]], *names: str) -> int:
             planes, depth = (OUTPUTS, 1) if variant == "leave" else (1, WIDTHS[level])
@@ -203,7 +203,7 @@ class _Graph:
         return weights
 
     def average(self, weights: list[int]) -> int:
-        """The rates at the finest level, from the coarsest down."""
+        """Add the averaging, from the coarsest level down. Return the stage of the finest rates."""
         planes, inputs = self.planes - 1, [(self.data[LEVELS], 0)]
         rate = self.add(averaging.TOP_RATE, LEVELS, inputs, [self.coarse_means], planes=planes)
         for level in reversed(range(LEVELS)):

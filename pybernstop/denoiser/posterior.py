@@ -16,15 +16,15 @@ from pybernstop.model.likelihoods import TINY, Likelihood, count_deviance
 from pybernstop.model.smoothing import blurred, box_mean
 
 # The prior was trained on up to some ten thousand counts a pixel, and fails beyond a million.
-_MANY, _PRECISE = 1e3, 1e6
-_SURPRISE = 5.2  # standard deviations; chance exceeds this in one pixel of ten million
+_MANY_COUNTS, _PRECISE_COUNTS = 1e3, 1e6
+_SIGNIFICANCE = 5.2  # standard deviations; chance exceeds this in one pixel of ten million
 _HEAVY_TAILED = 0.4  # below this dispersion, rare large counts hold most of the flux
-_UNLIT = 1e-5  # with less than this share of the greatest exposure, a pixel shows only background
-_ACCURACY = 0.05  # a background that swamps the signal is trusted to this share of itself
+_UNLIT = 1e-5  # below this fraction of the greatest exposure, a pixel shows only background
+_BACKGROUND_ACCURACY = 0.05  # the relative error that is assumed for a given background
 
 
 class Posterior(NamedTuple):
-    """Of each pixel's signal."""
+    """The mean and the variance of each pixel's signal."""
 
     mean: Floats
     variance: Floats
@@ -33,7 +33,7 @@ class Posterior(NamedTuple):
 def posterior(data: Likelihood, workers: int = 1, axis: int | None = None) -> Posterior:
     """The prior's estimate of a line, an image, or each plane of a volume, in turn along `axis`.
 
-    A background that is even, in units of the signal, is denoised with it and then taken off.
+    A uniform background is denoised together with the signal, and then subtracted.
     """
     if data.counts.ndim == 3:
         return plane_by_plane(
@@ -45,19 +45,22 @@ def posterior(data: Likelihood, workers: int = 1, axis: int | None = None) -> Po
     if np.ndim(data.offset) and np.any(seen & (data.offset < offset * (1 - 1e-9))):
         lit = data.sensitivity > _UNLIT * data.sensitivity.max()
         data = data.only(lit | (data.offset < 1e3 * data.typical))
-        mean, variance = _over_uneven_background(_tamed(data), workers)
+        mean, variance = _denoise_with_uneven_background(_rescale_overdispersed(data), workers)
     else:
-        shown = _tamed(data)
-        curvature = shown.curvature if np.any(shown.curvature) else None
-        mean, variance, _ = denoise(shown.counts, shown.sensitivity, curvature, workers=workers)
-        if seen.any() and (seen.size == 1 or not seen.all()):  # the prior's padding is dark
+        rescaled = _rescale_overdispersed(data)
+        curvature = rescaled.curvature if np.any(rescaled.curvature) else None
+        mean, variance, _ = denoise(
+            rescaled.counts, rescaled.sensitivity, curvature, workers=workers
+        )
+        # The network pads with dark pixels, which can pull a hole below every measured rate.
+        if seen.any() and (seen.size == 1 or not seen.all()):
             np.maximum(mean, np.min(data.counts[seen] / data.sensitivity[seen]), out=mean)
         mean -= offset
     np.clip(mean, 0, data.upper, out=mean)
     _keep_lone_sources(data, mean, variance)
-    if (most := data.counts.max()) > _MANY:
-        _defer_to_counts(data, mean, variance)
-    elif not most and seen.any():  # one count might have come in all the exposure
+    if (most := data.counts.max()) > _MANY_COUNTS:
+        _keep_precise_counts(data, mean, variance)
+    elif not most and seen.any():  # without any counts, the error is that of one count
         variance += data.sensitivity.sum() ** -2
     return Posterior(mean, variance)
 
@@ -75,10 +78,11 @@ def plane_by_plane(data: Likelihood, axis: int, workers: int) -> Posterior:
     return whole
 
 
-def _tamed(data: Likelihood) -> Likelihood:
-    """Heavy-tailed counts, divided by their excess variance at a rate that is averaged widely.
+def _rescale_overdispersed(data: Likelihood) -> Likelihood:
+    """Heavy-tailed counts, divided by their variance over their mean, to be like Poisson counts.
 
-    The prior does this too, but its rate follows each large count, and so weighs the flux down.
+    `denoise` does this too, but with a local rate that rises at each large count. That gives large
+    counts too little weight, and loses flux. Here the rate is averaged over a wide area.
     """
     if data.dispersion >= _HEAVY_TAILED:
         return data
@@ -88,34 +92,34 @@ def _tamed(data: Likelihood) -> Likelihood:
 
 
 def _keep_lone_sources(data: Likelihood, mean: Floats, variance: Floats) -> None:
-    """Give a pixel its own estimate if it is far brighter than any neighbour's could explain.
+    """Keep a pixel's own rate if its count is far above what its brightest neighbour predicts.
 
-    On texture the prior takes such a pixel for noise, unless it is some twenty times as bright.
+    In a textured area the network removes such a pixel, unless it is some twenty times as bright.
     """
-    suspects = np.flatnonzero(data.counts > 1.2 * data.mean(mean) + 4)
-    places = np.unravel_index(suspects, mean.shape)
+    bright = np.flatnonzero(data.counts > 1.2 * data.mean(mean) + 4)
+    places = np.unravel_index(bright, mean.shape)
     steps = np.argwhere(np.ones((3,) * mean.ndim)).T[:, :, None] - 1
     near = np.ravel_multi_index(tuple(np.array(places)[:, None] + steps), mean.shape, "clip")
     own = data[places]
-    expected = own.mean(np.max(mean.take(near), axis=0, where=near != suspects, initial=0))
+    expected = own.mean(np.max(mean.take(near), axis=0, where=near != bright, initial=0))
     deviance = count_deviance(own.counts, expected, own.dispersion)
-    if np.any(lone := (own.counts > expected) & (deviance > _SURPRISE**2)):
+    if np.any(lone := (own.counts > expected) & (deviance > _SIGNIFICANCE**2)):
         own, places = own[lone], tuple(index[lone] for index in places)
         mean[places] = rate = own.pointwise()
         variance[places] = own.unit_variance(rate) / own.sensitivity
 
 
-def _defer_to_counts(data: Likelihood, mean: Floats, variance: Floats) -> None:
-    """Give a pixel its own estimate where that is very precise, or rules the prior's out."""
+def _keep_precise_counts(data: Likelihood, mean: Floats, variance: Floats) -> None:
+    """Keep a pixel's own rate where that is very precise, or clearly disagrees with the mean."""
     own = data.pointwise()
     spread = np.maximum(data.unit_variance(own), data.unit_variance(mean))
     spread /= np.maximum(data.sensitivity, TINY)
-    better = (data.counts > _PRECISE) | ((mean - own) ** 2 > _SURPRISE**2 * spread)
+    better = (data.counts > _PRECISE_COUNTS) | ((mean - own) ** 2 > _SIGNIFICANCE**2 * spread)
     np.copyto(mean, own, where=better)
     np.copyto(variance, spread, where=better | (spread < variance))
 
 
-def _over_uneven_background(data: Likelihood, workers: int) -> tuple[Floats, Floats]:
+def _denoise_with_uneven_background(data: Likelihood, workers: int) -> tuple[Floats, Floats]:
     """Weighted means of the pixels' own rates, (counts − baseline)/sensitivity.
 
     Let u be the typical signal, t = u + offset, and g the mean of t around a pixel. The prior is
@@ -142,7 +146,7 @@ def _over_uneven_background(data: Likelihood, workers: int) -> tuple[Floats, Flo
     # Where there is hardly any exposure, as outside a beam, the rates are all background noise.
     # A Wiener filter returns the signal to u, unless the counts clearly show a source.
     usual = level + baseline / np.average(sensitivity, weights=precision)  # g at a usual exposure
-    noise = np.maximum(around**2 - usual**2, 0) * (relative + _ACCURACY**2)
+    noise = np.maximum(around**2 - usual**2, 0) * (relative + _BACKGROUND_ACCURACY**2)
     spread = np.maximum(change**2 - 9 * noise, (2 * usual) ** 2)
     kept = spread / (spread + noise)
     return level + kept * change, kept * np.maximum(relative * around**2, noise)

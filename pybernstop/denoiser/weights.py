@@ -11,7 +11,7 @@ import numpy as np
 from pybernstop._checks import Floats
 
 # The side of Winograd's tiles at each level. Larger ones multiply less, but have more weights to
-# fetch, and overhang the coarse levels of a small image.
+# fetch, and extend beyond the coarse levels of a small image.
 TILES = 6, 6, 4, 4, 4
 POINTS = 0, 1, -1, 0.5, -0.5, 2, -2  # a tile of side n takes the first n + 1, and ∞
 CACHE_LINE = 64
@@ -34,11 +34,14 @@ def _load(transposed: bool) -> dict[str, tuple[Floats, Floats]]:
         names = [name.removesuffix(".bias") for name in stored if name.endswith(".bias")]
         pairs = [(stored[f"{name}.weight"], stored[f"{name}.bias"]) for name in names]
     return {
-        name: _arranged(name, *pair, transposed) for name, pair in zip(names, pairs, strict=True)
+        name: _rearrange_layer(name, *pair, transposed)
+        for name, pair in zip(names, pairs, strict=True)
     }
 
 
-def _arranged(name: str, weight: Floats, bias: Floats, transposed: bool) -> tuple[Floats, Floats]:
+def _rearrange_layer(
+    name: str, weight: Floats, bias: Floats, transposed: bool
+) -> tuple[Floats, Floats]:
     """From PyTorch's (outputs, inputs, rows, columns) to (rows, columns, inputs, outputs)."""
     weight, bias = weight.astype(np.float32).transpose(2, 3, 1, 0), bias.astype(np.float32)
     if transposed:
@@ -54,7 +57,7 @@ def _arranged(name: str, weight: Floats, bias: Floats, transposed: bool) -> tupl
         transform = _filter_transform(TILES[int(name.split(".")[1])])
         # Not by BLAS, whose rounding depends on its number of threads.
         weight = np.einsum("tk,kn->tn", transform, np.ascontiguousarray(weight).reshape(9, -1))
-    return _aligned(weight), _aligned(bias)
+    return _copy_aligned(weight), _copy_aligned(bias)
 
 
 @cache
@@ -66,7 +69,7 @@ def _filter_transform(side: int) -> Floats:
     return np.kron(g, g).astype(np.float32)
 
 
-def _aligned(values: Floats) -> Floats:
+def _copy_aligned(values: Floats) -> Floats:
     """A copy that starts on a cache line, so that no vector straddles two."""
     space = np.empty(values.nbytes + CACHE_LINE, np.uint8)
     start = -space.ctypes.data % CACHE_LINE

@@ -115,7 +115,7 @@ def tune_weight(
     if known is not None or data.counts.sum() < _LEAST_COUNTS:
         return first, thread_map(lambda index: fit_fold(index, 1), range(len(folds)), workers)
     factor, images = search(fit_fold, folds, workers)
-    return first * factor / folds[0].share ** estimator.growth, images
+    return first * factor / folds[0].fraction ** estimator.growth, images
 
 
 def fit_at_weight(estimator: Estimator, model: Model, weight: float, control: Control) -> Fit:
@@ -146,7 +146,7 @@ def _validation_folds(model: Model, rng: np.random.Generator, workers: int) -> l
     if not (adaptive(data) and operator.direct and len(operator.shape) < 3):
         return make_folds(model, rng, workers=workers)
     scale = np.sqrt(model.importance * (data.sensitivity > 0))
-    return [Fold(data, operator, posterior(data, workers).mean, scale, share=1.0)]
+    return [Fold(data, operator, posterior(data, workers).mean, scale, fraction=1.0)]
 
 
 def _remove_padding(image: Floats, operator: Operator) -> Floats:

@@ -20,8 +20,9 @@ from pybernstop.solvers.iteration import ROUGH
 class NoisySignal:
     """The counts as `values`: the signal, plus noise of zero mean and known `variance`.
 
-    k/m will not do. It is biased where the trials depend on the outcomes, and wild where they are
-    few. With a rough guess g and the trials m̄ that such a pixel gets, g + (k − m·g)/m̄ is neither.
+    The ratio k/m is biased where the trials depend on the outcomes, and very noisy where they are
+    few. So the values are g + (k − m·g)/m̄, where g is a rough guess of the signal, and m̄ is the
+    number of trials that such a pixel usually gets.
     """
 
     def __init__(self, likelihood: Likelihood, workers: int):
@@ -32,26 +33,26 @@ class NoisySignal:
         else:
             guess = quick_image(likelihood, workers)
             self._usual = replace(likelihood, exposure=_usual_exposure(likelihood, guess, workers))
-            self.values = self.about(guess)
+            self.values = self.values_around(guess)
 
     @property
     def sensitivity(self) -> Floats:
         """The sensitivity with m̄ for the trials."""
         return self._usual.sensitivity
 
-    def about(self, guess: Floats) -> Floats:
+    def values_around(self, guess: Floats) -> Floats:
         """The values for a better `guess`."""
         if self._even:
             return self.values
-        data, level = self.likelihood, self._raised(guess)
-        # A background swamps a pixel of little exposure, which must then count for even less.
+        data, level = self.likelihood, self._add_floor(guess)
+        # A pixel with little exposure holds mostly background, so it gets even less weight.
         gradient = (data.counts - data.mean(guess)) / data.unit_variance(level)
         return guess + gradient * self.variance(guess)
 
     def variance(self, signal: Floats) -> Floats:
-        return self._usual.unit_variance(self._raised(signal)) / self.sensitivity
+        return self._usual.unit_variance(self._add_floor(signal)) / self.sensitivity
 
-    def _raised(self, signal: Floats) -> Floats:
+    def _add_floor(self, signal: Floats) -> Floats:
         return (np.clip(signal, 0, self.likelihood.upper) + 0.02 * self.likelihood.typical) / 1.02
 
     def best_width(self) -> float:
@@ -71,6 +72,8 @@ def _usual_exposure(likelihood: Likelihood, guess: Floats, workers: int) -> Floa
     logs, weights = np.log(filled), np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))
     scatter = math.sqrt(np.mean(np.minimum((weights * (logs - box_mean(logs, 3))) ** 2, 4)))
     control = ROUGH.with_workers(workers)
-    smooth = denoising.denoise(logs, weights, min(3 * scatter, 1.5), Grid(own.shape), control).image
+    smooth = denoising.denoise_tv(
+        logs, weights, min(3 * scatter, 1.5), Grid(own.shape), control
+    ).image
     usual = np.exp(smooth)
     return np.asarray(usual * box_mean(filled / usual, 15))

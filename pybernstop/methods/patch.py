@@ -50,58 +50,42 @@ def _estimate(
     """Thresholding, then the mean of two regressions. The weight scales the noise variance."""
     if weight == 0 or not likelihood.counts.any():
         return Solution(likelihood.pointwise())
-    passes = PatchFilter(NoisySignal(likelihood, control.workers), control.workers, weight)
-    fine, coarse = passes.regressed(passes.thresholded())
-    return Solution(np.clip((fine + coarse) / 2, 0, likelihood.upper))
+    noisy, scale = NoisySignal(likelihood, control.workers), min(max(weight, 1e-9), 1e9)
+    return Solution(np.clip(_filter_patches(noisy, scale, control.workers), 0, likelihood.upper))
 
 
 PATCH = Estimator("patch", _estimate, known_weight=_known_weight)
 
 
-class PatchFilter:
-    """The passes over one `noisy` signal, whose variance is taken `weight` times."""
+def _filter_patches(noisy: NoisySignal, weight: float, workers: int) -> Floats:
+    """The three passes over a `noisy` signal, whose variance is multiplied by the `weight`."""
+    # The signal's level and variance where most of the light is, and so most of the error.
+    data = noisy.likelihood
+    light = np.maximum(box_mean(noisy.values, 7), 0) + 1e-6 * data.typical
+    level = min(float(np.average(light, weights=light)), 0.9 * data.upper)
+    usual = 1 / float(np.average(1 / noisy.variance(np.array(level)), weights=light))
+    photons = level**2 / usual  # the mean of Poisson counts with the same signal-to-noise ratio
+    # Neighbouring patches look alike because they share their noise. A little fresh noise in the
+    # guide spreads a group over the search window, so that the group's noise averages out.
+    dither = np.random.default_rng(0).standard_normal(light.shape, np.float32)
 
-    def __init__(self, noisy: NoisySignal, workers: int, weight: float):
-        self.noisy, self.workers, self.weight = noisy, workers, min(max(weight, 1e-9), 1e9)
-        # The signal and the noise where most of the light is, and so most of the error.
-        data = noisy.likelihood
-        light = np.maximum(box_mean(noisy.values, 7), 0) + 1e-6 * data.typical
-        self._level = min(float(np.average(light, weights=light)), 0.9 * data.upper)
-        precision = 1 / noisy.variance(np.array(self._level))
-        self._variance = 1 / float(np.average(precision, weights=light))
-        # The mean of Poisson counts that have the same signal-to-noise ratio.
-        self._effective_counts = self._level**2 / self._variance
-        # Neighbouring patches look alike because they share their noise. A little fresh noise in
-        # the guide spreads a group over the window, so that its noise averages out.
-        self._dither = np.random.default_rng(0).standard_normal(light.shape, np.float32)
-
-    def thresholded(self) -> Floats:
-        """The first pass. With few counts, it matches on a blurred copy and cuts higher."""
-        values, relative_noise = self.noisy.values, 1 / math.sqrt(self._effective_counts)
-        guide = self._guide(
-            blurred(values, min(0.55 * relative_noise, 1.2)), 0.3 * min(relative_noise, 1)
-        )
-        noise = THRESHOLD.noise * (1 + 0.15 * min(relative_noise**2, 5))
-        return self._filtered(guide, None, THRESHOLD._replace(noise=noise))
-
-    def regressed(self, pilot: Floats) -> tuple[Floats, Floats]:
-        """The passes on small and on large patches, with `pilot` in place of the true signal."""
-        fine = self._filtered(self._guide(pilot, 0.2), pilot, FINE)
-        pilot = (pilot + fine) / 2
-        return fine, self._filtered(self._guide(pilot, 0.2), pilot, COARSE)
-
-    def _guide(self, signal: Floats, dither: float) -> Floats:
-        """What patches are matched on: `signal` with its variance stabilised near 1."""
-        counts = np.maximum(signal, 0) * (self._effective_counts / self._level)
-        return np.asarray(
-            2 * np.sqrt(counts + min(self._effective_counts, 1) / 2) + dither * self._dither
-        )
-
-    def _filtered(self, guide: Floats, pilot: Floats | None, settings: Pass) -> Floats:
-        values = self.noisy.values if pilot is None else self.noisy.about(pilot)
-        variance = self.noisy.variance(box_mean(values, 3) if pilot is None else pilot)
+    def run_pass(rough: Floats, amount: float, pilot: Floats | None, settings: Pass) -> Floats:
+        # Patches are matched on the rough signal, with its variance stabilised near 1.
+        counts = np.maximum(rough, 0) * (photons / level)
+        guide = 2 * np.sqrt(counts + min(photons, 1) / 2) + amount * dither
+        values = noisy.values if pilot is None else noisy.values_around(pilot)
+        variance = noisy.variance(box_mean(values, 3) if pilot is None else pilot)
         # About the mean and in units of the noise, any signal fits single precision.
-        mean, unit = self._level, math.sqrt(self._variance)
-        values, variance = (values - mean) / unit, variance * (self.weight / self._variance)
-        pilot = None if pilot is None else (pilot - mean) / unit
-        return mean + unit * collaborate(values, variance, guide, pilot, settings, self.workers)
+        unit = math.sqrt(usual)
+        values, variance = (values - level) / unit, variance * (weight / usual)
+        pilot = None if pilot is None else (pilot - level) / unit
+        return level + unit * collaborate(values, variance, guide, pilot, settings, workers)
+
+    # With few counts, the first pass matches on a blurred copy and uses a higher threshold.
+    relative_noise = 1 / math.sqrt(photons)
+    first = THRESHOLD._replace(noise=THRESHOLD.noise * (1 + 0.15 * min(relative_noise**2, 5)))
+    smooth = blurred(noisy.values, min(0.55 * relative_noise, 1.2))
+    pilot = run_pass(smooth, 0.3 * min(relative_noise, 1), None, first)
+    fine = run_pass(pilot, 0.2, pilot, FINE)
+    pilot = (pilot + fine) / 2
+    return (fine + run_pass(pilot, 0.2, pilot, COARSE)) / 2

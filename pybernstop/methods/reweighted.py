@@ -1,4 +1,4 @@
-"""TV whose edges are weighted by the local noise, and spared where the image really jumps."""
+"""TV whose edges are weighted by the local noise, and lowered where the image really jumps."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pybernstop.solvers.solve import solve
 
 ROUNDS = 3
 _JUMP = 1.2  # a jump of this many standard deviations halves an edge's weight
-_MAGNIFIED = 2.0
+_MAGNIFIED = 2.0  # under an operator, a jump must be this much larger to count as an edge
 _FLOOR = 0.1  # of the mean level: the noise is taken to be at least that of this much signal
 
 
@@ -58,11 +58,11 @@ REWEIGHTED_TV = Estimator("reweighted-tv", _estimate, lambda data, operator: 0.8
 def reweighted(
     likelihood: Likelihood, operator: Operator, weight: float, image: Floats | None
 ) -> Problem:
-    """One round, which spares the jumps of an earlier `image`."""
+    """One round's problem, with lower weights where an earlier `image` jumps."""
     if operator.direct:
-        term, weights, noises = _direct(likelihood, image)
+        term, weights, noises = _weigh_direct(likelihood, image)
     else:
-        term, weights, noises = _indirect(likelihood, operator, image)
+        term, weights, noises = _weigh_indirect(likelihood, operator, image)
     if image is not None:
         for axis, (w, noise) in enumerate(zip(weights, noises, strict=True)):
             w /= 1 + np.abs(np.diff(image, axis=axis)) / (_JUMP * noise)
@@ -71,50 +71,57 @@ def reweighted(
     return Problem(term, operator, penalty, weight * scale)
 
 
-def _on_edges(values: Floats) -> list[Floats]:
+def _average_onto_edges(values: Floats) -> list[Floats]:
     """For each axis, the mean of the pixels at the two ends of each edge."""
     leads = [(slice(None),) * axis for axis in range(values.ndim)]
     return [(values[*lead, 1:] + values[*lead, :-1]) / 2 for lead in leads]
 
 
-def _direct(data: Likelihood, image: Floats | None) -> _Round:
+def _weigh_direct(data: Likelihood, image: Floats | None) -> _Round:
     """Least squares, as for "log-tv", with each edge weighted by the noise of its counts.
 
-    Unlike the likelihood's own, its gradient does not fade as the estimate rises, so it
-    keeps the flux and needs no good first guess.
+    Its gradient, unlike the likelihood's, does not shrink as the estimate rises. So it keeps the
+    flux, and needs no good first guess.
     """
     if image is None:
         surplus, gain = box_mean(data.counts - data.baseline, 3), box_mean(data.sensitivity, 3)
         image = np.clip(surplus / np.maximum(gain, 1e-3 * data.sensitivity.mean()), 0, data.upper)
         exposure: Floats = np.maximum(box_mean(data.exposure, 3), 0)
     else:
-        exposure = supported(data.exposure, _raised(image, data))
-    usual, level = replace(data, exposure=exposure), _raised(image, data)
+        exposure = supported(data.exposure, _add_floor(image, data))
+    usual, level = replace(data, exposure=exposure), _add_floor(image, data)
     floor = _FLOOR * float(np.mean(data.sensitivity * data.unit_variance(np.array(data.typical))))
     weights = [
-        np.sqrt(v + floor) for v in _on_edges(usual.sensitivity * usual.unit_variance(image))
+        np.sqrt(v + floor)
+        for v in _average_onto_edges(usual.sensitivity * usual.unit_variance(image))
     ]
     units = usual.unit_variance(level)
     term = LeastSquares.like(data).only(units / data.unit_variance(level))
-    return (term, weights, [u / w for u, w in zip(_on_edges(units), weights, strict=True)])
+    return (
+        term,
+        weights,
+        [u / w for u, w in zip(_average_onto_edges(units), weights, strict=True)],
+    )
 
 
-def _indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Round:
+def _weigh_indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Round:
     """The likelihood itself, with each edge weighted by the noise of its gradient."""
     image = back_project(data, operator) if image is None else image
     if operator.averages:
         information: Floats = operator.adjoint(data.sensitivity) / data.unit_variance(
-            _raised(image, data)
+            _add_floor(image, data)
         )
     else:
         signal = np.clip(operator.forward(image), 0, data.upper)
-        information = operator.adjoint(data.sensitivity / data.unit_variance(_raised(signal, data)))
+        information = operator.adjoint(
+            data.sensitivity / data.unit_variance(_add_floor(signal, data))
+        )
     least = 0.01 * np.median(information[information > 1e-9 * information.max()])
-    noises = _on_edges(np.maximum(information, least) ** -0.5)
+    noises = _average_onto_edges(np.maximum(information, least) ** -0.5)
     spread = operator.noise_gain * np.sqrt(information.size / data.counts.size)
-    # Undoing the operator magnifies the noise, so a jump must be that much larger to be believed.
+    # Inverting the operator magnifies the noise, and with it the jump that counts as an edge.
     return (data, [spread / n for n in noises], [_MAGNIFIED / spread * n for n in noises])
 
 
-def _raised(level: Floats, data: Likelihood) -> Floats:
+def _add_floor(level: Floats, data: Likelihood) -> Floats:
     return (level + _FLOOR * data.typical) / (1 + _FLOOR)

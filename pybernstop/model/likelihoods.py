@@ -63,7 +63,7 @@ class Likelihood(ABC):
 
     @cached_property
     def typical(self) -> float:
-        """A level like the scene's that is strictly inside the range, whatever the counts."""
+        """About the signal's mean, but strictly between 0 and `upper` whatever the counts."""
         total = float(self.counts.sum())
         surplus = max(total - float(np.sum(self.baseline)), math.sqrt(abs(total)), 1.0)
         return min(surplus / float(self.sensitivity.sum()), 0.9 * self.upper)
@@ -78,7 +78,7 @@ class Likelihood(ABC):
         return np.asarray(rate * (1 + self.curvature * rate))
 
     def pooled(self) -> float:
-        """The one level that explains the total of the counts."""
+        """The uniform signal whose mean total equals that of the counts."""
         level = (self.counts.sum() - np.sum(self.baseline)) / max(np.sum(self.sensitivity), TINY)
         return float(np.clip(level, 0, self.upper))
 
@@ -103,7 +103,7 @@ class Likelihood(ABC):
     @property
     @abstractmethod
     def perfect_fit(self) -> float:
-        """Its value for the saturated model, whose means equal the counts."""
+        """Its value if the means equalled the counts."""
 
     @abstractmethod
     def value(self, signal: Floats) -> float: ...
@@ -116,7 +116,7 @@ class Likelihood(ABC):
         """The z that minimises the (convex) term plus linear·z; it may lie outside [0, upper]."""
 
     def misfit(self, signal: Floats) -> float:
-        """Its value less that of the saturated model: half the deviance."""
+        """Its value less that of a perfect fit, which is half the deviance."""
         return self.value(signal) - self.perfect_fit
 
     @property
@@ -260,10 +260,10 @@ class NegativeBinomial(Likelihood):
         return self.counts > 0
 
     def _value(self, mean: Floats) -> float:
-        attraction = log_sum(self.counts, mean)
+        logs = log_sum(self.counts, mean)
         if self.dispersion == math.inf:
-            return float(mean.sum()) - attraction
-        return log_sum(self.dispersion + self.counts, mean, 1, 1 / self.dispersion) - attraction
+            return float(mean.sum()) - logs
+        return log_sum(self.dispersion + self.counts, mean, 1, 1 / self.dispersion) - logs
 
     def value(self, signal: Floats) -> float:
         return self._value(self.mean(signal))
@@ -277,9 +277,9 @@ class NegativeBinomial(Likelihood):
         """Poisson's term, with each pixel's part multiplied by its `poisson_fraction`."""
         if self.dispersion == math.inf:
             return self
-        share = poisson_fraction(self, signal)
-        baseline = share * self.baseline if np.ndim(self.baseline) else 0.0
-        return NegativeBinomial(share * self.counts, share * self.exposure, baseline)
+        fraction = poisson_fraction(self, signal)
+        baseline = fraction * self.baseline if np.ndim(self.baseline) else 0.0
+        return NegativeBinomial(fraction * self.counts, fraction * self.exposure, baseline)
 
     def minimiser(self, linear: Floats) -> Floats:
         slope = self.exposure + linear
@@ -289,7 +289,7 @@ class NegativeBinomial(Likelihood):
 
 
 def poisson_fraction(data: Likelihood, signal: Floats) -> Floats:
-    """The share of the variance that is not overdispersion: 1/(1 + μ/r)."""
+    """The fraction of the variance that is not overdispersion: 1/(1 + μ/r)."""
     return 1 / (1 + data.mean(signal) / data.dispersion)
 
 

@@ -29,12 +29,12 @@ def _box(shape: tuple[int, ...], width: int, workers: int) -> Convolution:
 
 
 def mean_where_seen(exposure: Floats, width: int) -> Floats:
-    """The mean exposure of those neighbours that have any, or of all such pixels if none has."""
+    """The mean exposure of the neighbours that have any. Where none has, the overall mean."""
     seen = exposure > 0
-    share = box_mean(1.0 * seen, width)
+    fraction = box_mean(1.0 * seen, width)
     overall = float(exposure[seen].mean()) if seen.any() else 1.0
     mean = np.divide(
-        box_mean(exposure, width), share, out=np.full(seen.shape, overall), where=share > 1e-6
+        box_mean(exposure, width), fraction, out=np.full(seen.shape, overall), where=fraction > 1e-6
     )
     return np.asarray(np.maximum(mean, 1e-9 * overall))  # running sums leave rounding errors behind
 
@@ -47,7 +47,8 @@ def neighbours(ndim: int) -> Booleans:
 def supported(exposure: Floats, signal: Floats) -> Floats:
     """`exposure`, raised where a pixel has both less of it and fewer counts than its neighbours.
 
-    Such a pixel is known through them. One that is merely dark, or stopped early, is not.
+    Smoothing estimates such a pixel mostly from its neighbours, so their exposure sets its error.
+    That does not hold for a pixel that is only dark, or that stopped early because it is bright.
     """
     around = np.minimum(box_mean(exposure, 5), box_mean(exposure * signal, 5) / signal)
     return np.maximum(exposure, 0.8 * around)

@@ -24,12 +24,12 @@ from pybernstop.solvers.iteration import (
     iterate,
     relative_gap,
 )
-from pybernstop.solvers.pyramid import coarser_grid, prolong, restricted
+from pybernstop.solvers.pyramid import coarser_grid, prolong, restrict
 
 _COARSEST = 5000  # pixels, below which a coarse start saves less than it costs
 
 
-def denoise(
+def denoise_tv(
     data: Floats,
     data_weights: float | Floats,
     weight: float,
@@ -112,10 +112,10 @@ class Multilevel:
         weights: float | Floats = 1.0
         if self.weighted:
             fine = self.data_weights.reshape(data.shape)
-            weights = restricted(fine, self.workers)
-            means: Floats = restricted(fine * data, self.workers) / weights
+            weights = restrict(fine, self.workers)
+            means: Floats = restrict(fine * data, self.workers) / weights
         else:
-            means = restricted(data, self.workers)
+            means = restrict(data, self.workers)
         coarse = Multilevel(means, weights, self.weight / 2, coarser_grid(self.grid), self.workers)
         coarse.advance(60)
         prolong(coarse.flows, self.flows)
@@ -133,7 +133,7 @@ class Multilevel:
         self.age += count
 
     def assess(self) -> tuple[Floats, float]:
-        """The image, with the regions that should be level made so, and its certified gap."""
+        """The image, with each flat region set to its mean, and its certified gap."""
         size, workers = self.grid.size, self.workers
 
         def dual_value(block: slice) -> float:
@@ -142,7 +142,7 @@ class Multilevel:
             return -dot(outflow, self.data[block]) - dot(outflow, shift) / 2
 
         bound = sum(map_blocks(dual_value, size, workers))
-        image = self.flows.levelled(self.image, self.steps)
+        image = self.flows.average_regions(self.image, self.steps)
         value = self._objective(image)
         if value - bound > 1e-3 * bound:  # early on, regions that should be apart are still joined
             plain = aligned(size, np.float64, self.image, workers)

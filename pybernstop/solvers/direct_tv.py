@@ -32,8 +32,8 @@ class DirectTV:
         def deviation(block: slice) -> Floats:
             return np.sqrt(signal_variance(problem, guess[block], block, typical, 0.3))
 
-        # Neighbours with very unlike steps hold each other back. So a pixel's step is the geometric
-        # mean of its own variance and the image's.
+        # Convergence is slow where neighbours have very different steps. So a pixel's step is the
+        # geometric mean of its own variance and the image's.
         dtype = first_precision(problem)
         own = from_blocks(deviation, grid.size, dtype, problem.workers)
         logs = map_blocks(lambda block: float(np.log(own[block]).sum()), grid.size, problem.workers)

@@ -24,7 +24,7 @@ from pybernstop._threads import (
 from pybernstop.model.arrays import LANES, aligned, as_field, from_blocks
 
 _CACHE_BYTES = 1 << 23  # what the iterations in flight may occupy: a core's share of an L3 cache
-_CALL_WORK = 1 << 27  # pixel updates after which a kernel returns, so that Ctrl-C is heard
+_CALL_WORK = 1 << 27  # pixel updates after which a kernel returns, so that Ctrl-C can act
 _BAND = 16  # the fewest rows or planes whose regions are labelled together
 
 
@@ -133,7 +133,7 @@ class Flows:
         """`scale` times the net flow out of each pixel of a `block`, in float64."""
         return self._edges.divergence(scale, block.start, block.stop)
 
-    def levelled(self, image: Floats, steps: Floats) -> Floats:
+    def average_regions(self, image: Floats, steps: Floats) -> Floats:
         """`image` in float64, with each region set to its mean weighted by 1/`steps`.
 
         A region is joined by edges whose flows are within their bounds; see ``src/regions.pyx``.

@@ -27,7 +27,7 @@ class WarmStart(NamedTuple):
     duals: Sequence[Floats] = ()  # the penalty's
     data_dual: Floats | float = 0.0
     length: float = 0.5  # this and the next are as in `PrimalDual`
-    data_share: float = 0.5
+    data_fraction: float = 0.5
 
 
 class Solution(NamedTuple):
@@ -74,7 +74,7 @@ def warn_unconverged(residuals: ArrayLike, control: Control) -> None:
 
 
 class Solver(Protocol):
-    """An iterative solver. Checks cost tens of iterations, so they are few and far between."""
+    """An iterative solver. A check of the gap costs tens of iterations, so checks are rare."""
 
     first_check: int
     decay: float  # the residual falls about as fast as iterations**-decay
@@ -83,7 +83,7 @@ class Solver(Protocol):
         """Run `count` more iterations."""
 
     def assess(self) -> tuple[Floats, float]:
-        """The best image in hand, and its relative gap."""
+        """The best image so far, and its relative gap."""
 
     def refine(self) -> None:
         """Go on in double precision, and with any schedule of steps begun anew."""

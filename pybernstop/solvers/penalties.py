@@ -64,7 +64,7 @@ class Dual(ABC):
     def prox(self, target: Floats, weight: float, upper: float, iterations: int) -> Floats:
         """Approach the x in [0, upper] that minimises ½‖x − target‖² + weight·penalty(x)."""
 
-    def polished(self, image: Floats, steps: Floats) -> Floats | None:
+    def polish(self, image: Floats, steps: Floats) -> Floats | None:
         """A better guess than flat `image`, if these variables suggest one."""
         return None
 
@@ -129,11 +129,11 @@ class FlowDual(Dual):
                 x, slice(0, size)
             )
 
-        best: Floats = min(plain, flows.levelled(plain, steps), key=objective)
+        best: Floats = min(plain, flows.average_regions(plain, steps), key=objective)
         return np.clip(best, 0, upper)
 
-    def polished(self, image: Floats, steps: Floats) -> Floats:
-        return self.flows.levelled(image, steps)
+    def polish(self, image: Floats, steps: Floats) -> Floats:
+        return self.flows.average_regions(image, steps)
 
 
 class L1(Penalty):

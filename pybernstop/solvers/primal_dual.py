@@ -22,7 +22,7 @@ from pybernstop.solvers.penalties import Iterate, KernelTerm, linear_term
 from pybernstop.solvers.problem import Problem
 from pybernstop.solvers.stepping import Stages, first_precision, rounding, signal_variance
 
-_SETTLED = 2e-3  # a gap below which the image no longer changes enough to need new steps
+_SETTLED_GAP = 2e-3  # a gap below which the image no longer changes enough to need new steps
 _BALANCE = 0.8  # of the primal step that balances the movements; the fastest on varied scenes
 
 
@@ -36,11 +36,11 @@ class DataDual(NamedTuple):
 
 
 class PrimalDual:
-    """Primal-dual steps that set themselves; see `stepping` for references.
+    """Primal-dual steps of automatic length; see `stepping` for references.
 
-    The steps follow the current image. At each check their `length` is set so that the primal and
-    dual variables have about equally far to go. The counts' duals get a `data_share` of the
-    stability limit, such that they keep pace with the penalty's.
+    The steps are scaled by the current image. At each check their `length` is set so that the
+    primal and dual variables move about equally far. The counts' duals get a `data_fraction` of the
+    stability limit, chosen so that they converge as fast as the penalty's duals.
     """
 
     first_check, decay = 20, 12.0
@@ -48,7 +48,7 @@ class PrimalDual:
     def __init__(self, problem: Problem, start: Solution | None):
         state = WarmStart() if start is None else start.state
         self.problem = problem
-        self.length, self.data_share = math.sqrt(0.5 * state.length), state.data_share
+        self.length, self.data_fraction = math.sqrt(0.5 * state.length), state.data_fraction
         image = problem.first_guess() if start is None else start.image.reshape(-1)
         self.stages = Stages(problem, image, 1.9)
         self._allocate(first_precision(problem), image, state)
@@ -76,7 +76,7 @@ class PrimalDual:
             self._allocate(np.float64, self.image, self.warm_start())
 
     def warm_start(self) -> WarmStart:
-        return WarmStart(self.dual.values, self.counts.dual, self.length, self.data_share)
+        return WarmStart(self.dual.values, self.counts.dual, self.length, self.data_fraction)
 
     def _choose_steps(self) -> Floats:
         """For any positive s, steps s/Aᵀ(A s/variance) are stable; s ≈ x makes them EM's."""
@@ -104,15 +104,15 @@ class PrimalDual:
         return blockwise(lambda block: 1 / np.maximum(curvature[block], least), image.size)
 
     def advance(self, count: int) -> None:
-        if self.residual > _SETTLED:
+        if self.residual > _SETTLED_GAP:
             self.steps = self._choose_steps()
-            self.run = self._fused() or self._by_parts()
+            self.run = self._make_fused_iteration() or self._make_stepwise_iteration()
         self.slack = rounding(count, self.image)
-        dual, data = (1 - self.data_share) / self.length, self.length / self.data_share
+        dual, data = (1 - self.data_fraction) / self.length, self.length / self.data_fraction
         for relaxations in self.stages(count, self.image):
             self.run(schedule(relaxations, self.length, dual, data=data))
 
-    def _fused(self) -> Callable[[Floats], None] | None:
+    def _make_fused_iteration(self) -> Callable[[Floats], None] | None:
         """Whole iterations in one kernel, for TV under a blur that works row by row."""
         problem, flows = self.problem, self.dual.flows
         if flows is None or not (filters := problem.operator.row_filters(self.image.dtype)):
@@ -123,7 +123,7 @@ class PrimalDual:
         )
         return lambda coefficients: sweep(kernel, coefficients, problem.workers)
 
-    def _by_parts(self) -> Callable[[Floats], None]:
+    def _make_stepwise_iteration(self) -> Callable[[Floats], None]:
         """Iterations that call the operator, the penalty and the data term in turn."""
         problem = self.problem
         iterate = Iterate(self.image, self.x_bar, aligned(self.image.size, self.image.dtype, None))
@@ -146,8 +146,8 @@ class PrimalDual:
             """The likelihood's, at `fitted`. The dual is that of the convex term at the anchor."""
             if anchor is None:
                 return counts.dual[block]
-            share = partial(poisson_fraction, self.problem.data[block])
-            return counts.dual[block] * (share(counts.fitted[block]) / share(anchor[block]))
+            fraction = partial(poisson_fraction, self.problem.data[block])
+            return counts.dual[block] * (fraction(counts.fitted[block]) / fraction(anchor[block]))
 
         tangent = counts.fitted, gradient
         image, self.residual = self.problem.assess(
@@ -173,7 +173,9 @@ class PrimalDual:
         energy = sum(moved(*pair, np.multiply, self.steps) for pair in duals)
         penalty = self.problem.weight * math.sqrt(self.dual.squared_norm * energy)
         if primal > 0 and fit > 0:
-            share = (self.data_share + min(max(fit / (fit + penalty), 0.05), 0.95)) / 2
-            balanced = _BALANCE * primal / math.sqrt(fit**2 / share + penalty**2 / (1 - share))
+            fraction = (self.data_fraction + min(max(fit / (fit + penalty), 0.05), 0.95)) / 2
+            balanced = (
+                _BALANCE * primal / math.sqrt(fit**2 / fraction + penalty**2 / (1 - fraction))
+            )
             self.length *= min(max(math.sqrt(balanced / self.length), 0.25), 4)
-            self.data_share = share
+            self.data_fraction = fraction

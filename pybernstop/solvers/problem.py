@@ -112,12 +112,12 @@ class Problem:
         linear, (perfect_fit, rounding) = dual.subgradient(self.weight), self._perfect_fit
         if tangent is None or self.operator.direct:
             bound = self._sum(lambda b: self._pointwise_bound(image, radius, linear(b), b))
-        else:  # an operator may allow a perfect fit, of which no fraction can be reached
+        else:  # an operator may allow a perfect fit, so 1 is added to the gap's denominator
             bound, perfect_fit = (
                 self._tangent_bound(image, radius, linear, *tangent),
                 perfect_fit - 1,
             )
-        best = dual.polished(image, steps)
+        best = dual.polish(image, steps)
         value = math.inf if best is None else self.objective(best)
         if best is None or not abs(value - bound) < 1e-4 * (bound - perfect_fit):
             plain = aligned(image.size, np.float64, image, self.workers)
@@ -149,7 +149,7 @@ class Problem:
         if not curved.all():
             near = radius(block).astype(np.float64)
             best = np.where(curved, best, np.clip(best, x - near, x + near))
-        # The convex term stands for one that is not only near the image.
+        # If the likelihood is not convex, the convex term approximates it only near the image.
         np.clip(best, 0, min(data.upper, 1e100) if self.convex else 2 * x + radius(block), out=best)
         bound = convex.value(best) + dot(linear, best)
         return bound if self.convex else bound + data.value(x) - convex.value(x)

@@ -16,8 +16,8 @@ def _along(axis: int, start: int | None, stop: int | None, step: int) -> tuple[s
     return (slice(None),) * axis + (slice(start, stop, step),)
 
 
-def _halved(values: Floats, axes: Iterable[int]) -> Floats:
-    """The means of pairs along each of the `axes`. An odd last pixel stands alone."""
+def _average_pairs(values: Floats, axes: Iterable[int]) -> Floats:
+    """The means of pairs along each of the `axes`. An odd last pixel is kept as it is."""
     for axis in axes:
         means, second = values[_along(axis, 0, None, 2)].copy(), values[_along(axis, 1, None, 2)]
         paired = means[_along(axis, 0, second.shape[axis], 1)]
@@ -36,20 +36,22 @@ def _in_bands(work: Callable[[slice], Floats | None], fine: Floats, workers: int
     )
 
 
-def restricted(values: Floats, workers: int) -> Floats:
+def restrict(values: Floats, workers: int) -> Floats:
     """The image of half the resolution."""
     axes = range(values.ndim)
-    return np.concatenate(_in_bands(lambda rows: _halved(values[rows], axes), values, workers))
+    return np.concatenate(
+        _in_bands(lambda rows: _average_pairs(values[rows], axes), values, workers)
+    )
 
 
 def coarser_grid(grid: Grid) -> Grid:
-    """The grid of `restricted` images; an edge has the mean weight of those that it stands for."""
+    """The grid of `restrict` images; an edge has the mean weight of those that it replaces."""
     shape = tuple(-(-length // 2) for length in grid.shape)
     if grid.edge_weights is None:
         return Grid(shape)
     axes = set(range(len(shape)))
     between = (w[_along(axis, 1, None, 2)] for axis, w in enumerate(grid.edge_weights))
-    return Grid(shape, [_halved(w, axes - {axis}) for axis, w in enumerate(between)])
+    return Grid(shape, [_average_pairs(w, axes - {axis}) for axis, w in enumerate(between)])
 
 
 def prolong(coarse: Flows, fine: Flows) -> None:

@@ -40,7 +40,7 @@ def _solve(problem: Problem, control: Control, start: Solution | None) -> Soluti
         return iterate(PrimalDual(problem, start), control)
     if likelihood.kind == GAUSSIAN and likelihood.strictly_convex.all():
         data, weights = likelihood.counts / likelihood.sensitivity, likelihood.sensitivity
-        solution = denoising.denoise(data, weights, problem.weight, grid, control, start)
+        solution = denoising.denoise_tv(data, weights, problem.weight, grid, control, start)
         inside = np.clip(solution.image, data.min(), data.max())
         return solution._replace(image=np.clip(inside, 0, likelihood.upper, out=inside))
     return iterate(DirectTV(problem, grid, start), control)

@@ -37,7 +37,7 @@ class Spiral:
     def __init__(self, problem: Problem, start: Solution | None):
         self.problem, likelihood = problem, problem.likelihood
         self.dual = problem.penalty.dual(np.float64, () if start is None else start.state.duals)
-        # The first guess explains every count, and a small share of it makes any start do so.
+        # The first guess has a positive mean at every count. Adding a little keeps any start so.
         self.image = problem.first_guess()
         if start is not None:
             self.image = 0.999 * start.image.ravel() + 0.001 * self.image
@@ -80,7 +80,7 @@ class Spiral:
                     self.inner = max(self.inner * 7 // 8, _INNER_ITERATIONS[0])
                 break
             curvature *= 2
-            if attempt % 4 == 3:  # the fault may lie with the inexact subproblem
+            if attempt % 4 == 3:  # the subproblem may have been solved too roughly
                 self.inner = min(2 * self.inner, _INNER_ITERATIONS[1])
         else:
             return
@@ -95,6 +95,6 @@ class Spiral:
         earlier, self.checked = self.checked, image
         signal = problem.signal(image)
         gradient = problem.data.gradient(signal)
-        # Short steps would hide a long way to go, so every pixel is allowed a further 0.1%.
+        # A short step does not show that the minimum is near, so each pixel may move 0.1% more.
         tangent = signal, lambda block: gradient[block]
         return problem.assess(image, earlier, 1e-3, self.dual, np.ones(image.size), tangent)

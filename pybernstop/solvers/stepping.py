@@ -28,7 +28,7 @@ from pybernstop.solvers.problem import Problem
 def signal_variance(
     problem: Problem, signal: Floats, block: slice, typical: float, floor: float
 ) -> Floats:
-    """The variance of each count's own estimate, kept from 0 by a `floor` share of `typical`."""
+    """The variance of each count's own estimate, at a signal raised by `floor`·`typical`."""
     data = problem.data[block]
     sensitivity = np.maximum(data.sensitivity, 0.3 * problem.mean_sensitivity)
     return np.asarray(data.unit_variance((signal + floor * typical) / (1 + floor)) / sensitivity)
@@ -50,8 +50,8 @@ class Stages:
     """Splits iterations into stages that each work on one convex data term.
 
     A negative binomial term is not convex. It is replaced by the convex one that touches it at an
-    `anchor`, which moves between stages. The anchor trails the signal: if it followed every swing,
-    a pixel that passed near 0 would come back with a thousand times its proper weight.
+    `anchor`, which moves between stages. The anchor lags behind the signal. Otherwise a pixel that
+    passed near 0 would get a thousand times its proper weight in the next stage.
     """
 
     term: KernelTerm
@@ -99,7 +99,7 @@ class Stages:
                 self._move(self.anchor, self.problem.forward(image))
 
     def _move(self, anchor: Floats, signal: Floats) -> None:
-        """Go two thirds of the way, and no further than halves or doubles 1/(1 + μ/r)."""
+        """Move two thirds of the way to the signal, but at most halve or double 1 + μ/r."""
 
         def moved(block: slice) -> Floats:
             data, old = self.problem.data[block], anchor[block]

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from pybernstop._checks import as_number, as_whole, check_choice
 from pybernstop.stopping.beta import Beta, check_prior
-from pybernstop.stopping.induction import Problem
+from pybernstop.stopping.induction import StoppingProblem
 from pybernstop.stopping.performance import OverPrior, OverScene, plausible_nodes
 from pybernstop.stopping.posterior import detection_chance
 from pybernstop.stopping.rule import LOSSES, MAX_DETECTION_COST, Rule
@@ -96,7 +96,7 @@ def design(
     check_every, latency = as_timing(check_every, latency)
     first, last = _decision_range(min_trials, max_trials, check_every, latency)
     over = OverPrior(prior, background) if scene is None else OverScene("scene", scene, background)
-    problem = Problem(
+    problem = StoppingProblem(
         prior,
         look_ahead=method == "optimal",
         log_loss=loss == "log",

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from pybernstop._checks import Floats, Integers, as_counts_and_trials, as_number
 from pybernstop._printing import summarise
 from pybernstop.stopping.beta import MAX_SHAPE, MIN_SHAPE, Beta, check_prior
-from pybernstop.stopping.posterior import Posterior, as_background
+from pybernstop.stopping.posterior import NodePosterior, as_background
 from pybernstop.stopping.quantiles import posterior_quantile
 
 
@@ -22,7 +22,7 @@ class Estimate:
 
     mean: Floats
     variance: Floats
-    _posterior: Posterior
+    _posterior: NodePosterior
     _places: Integers
 
     def __repr__(self) -> str:
@@ -62,7 +62,7 @@ def estimate(
     """
     check_prior(prior)
     k, m, b, places = _distinct_nodes(counts, trials, background)
-    posterior = Posterior(prior, k, m, b)
+    posterior = NodePosterior(prior, k, m, b)
     return Estimate(posterior.mean[places], posterior.variance[places], posterior, places)
 
 
@@ -101,7 +101,7 @@ def fit_prior(counts: ArrayLike, trials: ArrayLike, *, background: ArrayLike = 0
 
     def misfit(point: Floats) -> float:
         penalty = np.logaddexp(point[0] / 2, -point[0] / 2) + point[1] ** 2 / 8
-        return float(penalty - pixels @ Posterior(prior_at(point), k, m, b).log_evidence)
+        return float(penalty - pixels @ NodePosterior(prior_at(point), k, m, b).log_evidence)
 
     hits, misses = max(pixels @ (k - m * b), 0) + 0.5, pixels @ (m - k) + 0.5
     simplex = np.array([[0, 0], [0.3, 0], [0, 1]]) + np.array([math.log(hits / misses), 0])
@@ -119,7 +119,7 @@ def _distinct_nodes(
 ) -> tuple[Integers, Integers, Floats, Integers]:
     """The distinct counts, trials and backgrounds, and the place of each pixel among them.
 
-    They are sorted by background, trials and counts, the order in which `Posterior` is fastest.
+    They are sorted by background, trials and counts, the order in which `NodePosterior` is fastest.
     """
     k, m = as_counts_and_trials(counts, trials)
     b = as_background(background, k.shape)

@@ -29,7 +29,7 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class StoppingProblem:
     """Everything that shapes a rule except the price of a trial."""
 
     prior: Beta

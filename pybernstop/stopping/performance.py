@@ -12,7 +12,7 @@ from pybernstop._checks import Floats, as_probabilities, mask_of
 from pybernstop._kernels import posterior as kernel
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.collocation import Collocation
-from pybernstop.stopping.posterior import Posterior, detection_chance, most_counts
+from pybernstop.stopping.posterior import NodePosterior, detection_chance, most_counts
 from pybernstop.stopping.table import MAX_DEPTH, StoppingNodes, Table
 
 Expectation: TypeAlias = "float | Floats"
@@ -52,8 +52,8 @@ class OverPrior:
         variance = float(polygamma(1, alpha) - polygamma(1, total))
         return max(variance + self.mean(nodes, (log_estimates - best) ** 2 - explained), 0.0)
 
-    def _posterior(self, nodes: StoppingNodes) -> Posterior:
-        return Posterior(self.prior, nodes.counts, nodes.trials, self.background)
+    def _posterior(self, nodes: StoppingNodes) -> NodePosterior:
+        return NodePosterior(self.prior, nodes.counts, nodes.trials, self.background)
 
 
 class OverScene:

@@ -38,7 +38,7 @@ def as_background(background: ArrayLike, shape: tuple[int, ...]) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Posterior:
+class NodePosterior:
     """The posterior at nodes of the trellis, given as flat arrays.
 
     With a background, nodes that are sorted by trials and then by counts share their work.

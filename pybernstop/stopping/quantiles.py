@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pybernstop._checks import Floats, Integers
-from pybernstop.stopping.posterior import Posterior, detection_chance
+from pybernstop.stopping.posterior import NodePosterior, detection_chance
 
 _BATCH_TERMS = 2**18
 _LOG_TINY = -700.0
 
 
-def posterior_quantile(posterior: Posterior, level: float) -> Floats:
+def posterior_quantile(posterior: NodePosterior, level: float) -> Floats:
     """The value that the signal lies below with probability `level`, at each node."""
     from scipy.special import betaincinv
 

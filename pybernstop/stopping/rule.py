@@ -20,9 +20,9 @@ from pybernstop._checks import (
 )
 from pybernstop.stopping import export, rule_file
 from pybernstop.stopping.beta import Beta, check_prior
-from pybernstop.stopping.induction import Problem
+from pybernstop.stopping.induction import StoppingProblem
 from pybernstop.stopping.performance import Expectation, OverPrior, OverScene, plausible_nodes
-from pybernstop.stopping.posterior import Posterior
+from pybernstop.stopping.posterior import NodePosterior
 from pybernstop.stopping.table import MAX_ENTRIES, MAX_TRIALS, StoppingNodes, Table
 
 METHODS = ("optimal", "threshold", "fixed", "until_detections", "custom")
@@ -120,7 +120,7 @@ class Rule:
         check_prior(prior)
         # A gain that equals the threshold goes on, however it is rounded.
         price = as_number("threshold", threshold, positive=True) * (1 - 1e-13)
-        return cls(Problem(prior, look_ahead=False).solve(price), "threshold", prior)
+        return cls(StoppingProblem(prior, look_ahead=False).solve(price), "threshold", prior)
 
     @classmethod
     def from_table(
@@ -258,14 +258,14 @@ class Rule:
         truth, nodes = self._outcomes(over)
         return truth.mean(nodes, per_trial * nodes.trials + per_count * nodes.counts)
 
-    def _posterior(self, nodes: StoppingNodes, over: Over, prior: Beta | None) -> Posterior:
+    def _posterior(self, nodes: StoppingNodes, over: Over, prior: Beta | None) -> NodePosterior:
         assumed = prior or self.prior or (over if isinstance(over, Beta) else None)
         if assumed is None:
             raise ValueError(
                 'this rule has no prior to estimate with: give prior=, or estimator="ml"'
             )
         check_prior(assumed)
-        return Posterior(assumed, nodes.counts, nodes.trials, self.background)
+        return NodePosterior(assumed, nodes.counts, nodes.trials, self.background)
 
     def _estimates(
         self, nodes: StoppingNodes, over: Over, estimator: str, prior: Beta | None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pybernstop.stopping.induction import Problem
+from pybernstop.stopping.induction import StoppingProblem
 from pybernstop.stopping.posterior import detection_chance
 from pybernstop.stopping.table import Table
 
@@ -25,7 +25,7 @@ class _Attempt(NamedTuple):
 
 
 def meet_budget(
-    problem: Problem, spend: Callable[[Table], float], budget: float, *, randomize: bool
+    problem: StoppingProblem, spend: Callable[[Table], float], budget: float, *, randomize: bool
 ) -> Table:
     """The best rule that spends `budget`, or without `randomize` the one just short of it.
 
@@ -69,7 +69,9 @@ def meet_budget(
         scale = low.scale + width * ((budget - low.spent) / jump if smooth else 0.5)
 
 
-def _refuse_if_slow(problem: Problem, scale: float, prior_cost: float, budget: float) -> None:
+def _refuse_if_slow(
+    problem: StoppingProblem, scale: float, prior_cost: float, budget: float
+) -> None:
     """The sharper the prior, the steeper spending is in the price, and the more are tried."""
     depth, effort = problem.effort(min(scale, _MAX_SCALE) ** -2)
     if effort * min(5 + 5 * math.log2(1 + prior_cost / budget), 100) > _MAX_EFFORT:
@@ -83,7 +85,7 @@ def _refuse_if_slow(problem: Problem, scale: float, prior_cost: float, budget: f
         )
 
 
-def _first_guess(problem: Problem, budget: float) -> tuple[float, float]:
+def _first_guess(problem: StoppingProblem, budget: float) -> tuple[float, float]:
     """A low guess at price^(−1/2), and the cost of the trials that the prior is worth.
 
     It takes the posterior as Gaussian, with the noise of a pixel at the prior's mean.

@@ -43,7 +43,7 @@ def test_regions_are_the_connected_components_of_the_unsaturated_edges(shape):
         graph += sparse.coo_array((np.ones(near.size), (near, near + stride)), graph.shape)
     labels = connected_components(graph, directed=False)[1]
     means = np.bincount(labels, image / steps) / np.bincount(labels, 1 / steps)
-    np.testing.assert_allclose(flows.levelled(image, steps), means[labels], rtol=1e-6)
+    np.testing.assert_allclose(flows.average_regions(image, steps), means[labels], rtol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [(600, 502), (40, 30, 64)])

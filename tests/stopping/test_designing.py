@@ -18,7 +18,7 @@ from stopping.trellis_oracles import (
 import pybernstop as bs
 from pybernstop._threads import thread_pool
 from pybernstop.stopping import induction
-from pybernstop.stopping.induction import Extent, Problem
+from pybernstop.stopping.induction import Extent, StoppingProblem
 
 METHODS = ["optimal", "threshold"]
 PRIOR = bs.Beta(2, 152)
@@ -176,7 +176,7 @@ def test_deterministic_rules(problem):
     ],
 )
 def test_the_trellis_is_deep_enough_without_max_trials(prior, price, loss, background):
-    table = Problem(prior, True, loss == "log", background).solve(price)
+    table = StoppingProblem(prior, True, loss == "log", background).solve(price)
     rule = bs.Rule(table, "optimal", prior, None, loss, background)
     best = lagrangian_optimum(prior, price, 90, loss, background)
     assert risk(rule) + price * rule.expected_trials() == pytest.approx(best, rel=1e-11)
@@ -196,7 +196,9 @@ def test_the_trellis_is_deep_enough_without_max_trials(prior, price, loss, backg
 def test_ignoring_improbable_rows_costs_nothing(monkeypatch, prior, options):
     monkeypatch.setattr(induction, "WHOLE_DEPTH", 0)
     capped = bs.design(prior, 100, max_trials=1500, **options)
-    monkeypatch.setattr(Problem, "_extent", lambda self, price: Extent(self.last, self.last))
+    monkeypatch.setattr(
+        StoppingProblem, "_extent", lambda self, price: Extent(self.last, self.last)
+    )
     whole = bs.design(prior, 100, max_trials=1500, **options)
     assert risk(capped) == pytest.approx(risk(whole), rel=1e-10)
 

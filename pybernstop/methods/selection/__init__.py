@@ -1,1 +1,1 @@
-"""Choosing a weight, or the shares of a blend, by counts that were held out."""
+"""Choosing a weight, or the mixture of several estimates, by counts that were held out."""

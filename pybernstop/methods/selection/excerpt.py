@@ -1,4 +1,4 @@
-"""Tiles that stand for a large signal while its settings are chosen.
+"""A sample of tiles from a large signal, on which its settings are chosen.
 
 Tiles are drawn by priority sampling [1], in proportion to their squared
 counts, so a small object on a wide dark field is not missed. Priorities depend on a tile's place
@@ -37,13 +37,13 @@ class Sampler:
         sides = [side * -(-3 * width // side) for side, width in zip(least, blur, strict=True)]
         self.shape, self.sides = shape, tuple(map(min, shape, sides))
         self.margins = [width // 2 + 3 for width in blur]
-        # Trials cost more with a PSF, so the excerpt is smaller, and pays sooner.
-        pixels, pays = (_PIXELS, 2) if psf_shape is None else (_PIXELS // 5, 1.4)
+        # Fits are slower with a PSF, so the excerpt is smaller, and is used for smaller signals.
+        pixels, least_ratio = (_PIXELS, 2) if psf_shape is None else (_PIXELS // 5, 1.4)
         self.count = max(pixels // math.prod(self.sides), 4)
-        self.needed = math.prod(shape) > pays * self.count * math.prod(self.sides)
+        self.needed = math.prod(shape) > least_ratio * self.count * math.prod(self.sides)
 
     def draw(self, pixels: Pixels, origin: tuple[int, ...]) -> list[Tile]:
-        """The likeliest tiles of a piece that starts at `origin`. Its last ones overlap others."""
+        """The tiles of highest priority in a piece that starts at `origin`. The last overlap."""
         starts = [
             np.minimum(np.arange(0, length, side), length - side).tolist()
             for length, side in zip(pixels.counts.shape, self.sides, strict=True)
@@ -63,8 +63,8 @@ class Sampler:
         return sorted(tiles, key=lambda tile: -tile.priority)[: self.count + 1]
 
     def joined(self, tiles: Iterable[Tile]) -> tuple[Pixels, Floats]:
-        """The excerpt, and how many of the signal's pixels each of its own stands for."""
-        *kept, runner_up = self.best(tiles)
+        """The excerpt, and how many of the signal's pixels each of its own represents."""
+        *kept, threshold = self.best(tiles)
         inner = np.zeros(self.sides)  # near a seam, a pixel has the wrong neighbours
         margins = [
             m * (s < n) for m, s, n in zip(self.margins, self.sides, self.shape, strict=True)
@@ -72,6 +72,6 @@ class Sampler:
         inner[tuple(slice(m, side - m) for m, side in zip(margins, self.sides, strict=True))] = 1
         # Join them along the last axis that was cut, so that unlike places do not follow in time.
         axis = int(np.flatnonzero(np.less(self.sides, self.shape))[-1])
-        importance = [inner * max(1, runner_up.priority / tile.size) for tile in kept]
+        importance = [inner * max(1, threshold.priority / tile.size) for tile in kept]
         columns = zip(*(tile.pixels for tile in kept), strict=True)
         return Pixels(*(np.concatenate(c, axis) for c in columns)), np.concatenate(importance, axis)

@@ -1,4 +1,4 @@
-"""Judging an image by a view of the signal that it has not seen."""
+"""Scoring an image against counts that were not used to make it."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from pybernstop.model.observation import Model
 from pybernstop.model.operators import Operator
 from pybernstop.model.smoothing import filtered, mean_where_seen, neighbours
 
-_HIDDEN = 0.1  # detail that a blur leaves less of its power than this is not fully restored
-_ENOUGH_PIXELS = 70_000  # pixels that settle a setting to a few hundredths of a dB
+_LEAST_POWER = 0.1  # detail that keeps less of its power under the blur is not fully restored
+_ENOUGH_PIXELS = 70_000  # so many held-out pixels choose a weight to a few hundredths of a dB
 
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """A `share` of the data for `training`, and a `target` whose mean is the signal.
+    """A `fraction` of the data for `training`, and a `target` whose mean is the signal.
 
     The loss of a signal z is Σ (scale·(z − target))².
     """
@@ -31,10 +31,10 @@ class Fold:
     operator: Operator
     target: Floats
     scale: Floats
-    share: float = 1 - 1 / PARTS
+    fraction: float = 1 - 1 / PARTS
 
     def residual(self, image: Floats) -> Floats:
-        """That of the image's signal, evened out so that errors count as they do in the image."""
+        """The signal's residual, filtered so that its norm is like the error of the `image`."""
         operator = self.operator
         residual = self.scale * (operator.forward(image) - self.target)
         if operator.psf is not None:  # a blur hides the errors in fine detail
@@ -46,12 +46,12 @@ class Fold:
 
     @cached_property
     def _sharpening(self) -> Floats:
-        """1/√(the share of its power that each of the image's cosines keeps + `_HIDDEN`)."""
+        """1/√(t + `_LEAST_POWER`), where the blur keeps a fraction t of a cosine's power."""
         spectrum = np.asarray(self.operator.psf, np.complex64)
         for length, width in zip(self.operator.shape, spectrum.shape, strict=True):
             phases = np.pi / length * np.outer(np.arange(length), np.arange(width))
             spectrum = np.einsum("ij,j...->...i", np.exp(1j * phases, dtype=np.complex64), spectrum)
-        return np.asarray((np.abs(spectrum) ** 2 + _HIDDEN) ** -0.5)
+        return np.asarray((np.abs(spectrum) ** 2 + _LEAST_POWER) ** -0.5)
 
 
 def make_folds(

@@ -1,4 +1,4 @@
-"""Splitting counts into two independent parts: one to estimate from, and one to judge by."""
+"""Splitting counts into two independent parts: one to estimate from, and one to validate with."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pybernstop.model.counting import round_keeping_sums
 from pybernstop.model.likelihoods import Likelihood
 
 PARTS = 5  # a fifth is held out
-_STREAM = 90_000  # the most pixels that draw from one generator
+_STREAM = 90_000  # the most pixels that share one random generator
 
 
 def adaptive(data: Likelihood) -> bool:
@@ -29,38 +29,41 @@ def splits(
 ) -> Iterator[tuple[Likelihood, Likelihood]]:
     """Pairs of training and held-out data. Each holds out another of the `PARTS`."""
     if adaptive(data):
-        # A stopping rule ties the pulses of a pixel together, but pixels stay independent.
+        # Under a stopping rule a pixel's pulses are not independent, so hold out whole pixels.
         owner = rng.integers(PARTS, size=data.counts.shape)
         for part in range(PARTS):
             yield data.only(owner != part), data.only(owner == part)
     elif data.binomial:
-        dealt = (_dealt(n, rng, workers) for n in (data.counts, data.exposure - data.counts))
-        for hits, misses in zip(*dealt, strict=True):
+        thinned = (_thin(n, rng, workers) for n in (data.counts, data.exposure - data.counts))
+        for hits, misses in zip(*thinned, strict=True):
             held = replace(data, counts=hits, exposure=hits + misses)
             yield (
                 replace(data, counts=data.counts - hits, exposure=data.exposure - held.exposure),
                 held,
             )
     else:
-        data = replace(data, counts=round_keeping_sums(data.counts))  # a camera's need not be
-        for counts in _dealt(data.counts, rng, workers, data.dispersion):
-            yield _part(data, data.counts - counts, 1 - 1 / PARTS), _part(data, counts, 1 / PARTS)
+        data = replace(data, counts=round_keeping_sums(data.counts))  # a camera's are fractions
+        for counts in _thin(data.counts, rng, workers, data.dispersion):
+            yield (
+                _fraction_of(data, data.counts - counts, 1 - 1 / PARTS),
+                _fraction_of(data, counts, 1 / PARTS),
+            )
 
 
-def _part(data: Likelihood, counts: Floats, share: float) -> Likelihood:
-    """The model of `counts`, which were a `share` of the data."""
+def _fraction_of(data: Likelihood, counts: Floats, fraction: float) -> Likelihood:
+    """The model of `counts`, which were a `fraction` of the data."""
     return type(data)(
-        counts, share * data.exposure, share * data.background, share * data.dispersion
+        counts, fraction * data.exposure, fraction * data.background, fraction * data.dispersion
     )
 
 
-def _dealt(
+def _thin(
     counts: Floats, rng: np.random.Generator, workers: int, dispersion: float = math.inf
 ) -> Iterator[Floats]:
-    """Deal each count out at random into parts that are independent of one another.
+    """Thin each count at random into parts that are independent of one another.
 
-    The parts of a negative binomial count share out both its mean and its r. Given their sum they
-    are Dirichlet-multinomial; a plain binomial split would leave them correlated.
+    Each part of a negative binomial count has a fraction of both its mean and its r. Given their
+    sum the parts are Dirichlet-multinomial. A plain binomial split would leave them correlated.
     """
     left = np.array_split(counts.astype(np.int64).ravel(), -(-counts.size // _STREAM))
     streams = [rng, *rng.spawn(len(left) - 1)]
@@ -70,10 +73,10 @@ def _dealt(
         if others and dispersion < math.inf:
             shapes = dispersion / PARTS, others * dispersion / PARTS
             chance = streams[block].beta(*shapes, left[block].size)
-        share = streams[block].binomial(left[block], chance)
-        left[block] -= share
-        return share.astype(np.float64)
+        drawn = streams[block].binomial(left[block], chance)
+        left[block] -= drawn
+        return drawn.astype(np.float64)
 
     for others in range(PARTS - 1, -1, -1):
-        shares = thread_map(partial(draw, others), range(len(left)), workers)
-        yield np.concatenate(shares).reshape(counts.shape)
+        blocks = thread_map(partial(draw, others), range(len(left)), workers)
+        yield np.concatenate(blocks).reshape(counts.shape)

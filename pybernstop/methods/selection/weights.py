@@ -16,7 +16,7 @@ _OCTAVES = -9.0, 6.0  # the range of the search
 
 
 def best_factor(error: Callable[[float], float]) -> float:
-    """The factor near 1 at which `error` is least. Tries are dear, so a bracket's parabola does."""
+    """The factor near 1 at which `error` is least. Each trial is slow, so a parabola is fitted."""
     from scipy.optimize.elementwise import bracket_minimum
 
     def octaves(x: Floats) -> Floats:  # turns the bracket's geometric steps into even ones
@@ -28,7 +28,7 @@ def best_factor(error: Callable[[float], float]) -> float:
         octaves(np.array(found.bracket)),
         np.subtract(found.f_bracket, found.f_bracket[1]),
     )
-    if np.count_nonzero(errors) < 2:  # level from here on, or at the end of the range
+    if np.count_nonzero(errors) < 2:  # the error is flat here, or at the end of the range
         return float(2 ** places[1]) if errors.any() else 1.0
     curvature, slope, _ = np.polyfit(places, errors, 2)
     return float(2 ** (-slope / (2 * curvature)))
