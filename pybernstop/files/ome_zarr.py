@@ -22,6 +22,7 @@ from pybernstop.files.measurement import (
     Entry,
     Measurement,
     PathLike,
+    Steps,
     brightest_colour,
     known_steps,
     lookup_table,
@@ -133,6 +134,7 @@ def stage_zarr(path: PathLike, values: Any, calibration: Calibration) -> Iterato
     else:
         chunks = np.minimum(values.shape, [_CHUNK_SIDE if a in "YX" else 1 for a in axes]).tolist()
         values = da.from_array(values, chunks, name=False)
+    metadata = {"multiscales": [_describe_image(axes, stored.steps)], "pybernstop": settings}
     with atomic_folder(path) as folder:
         group = zarr.create_group(folder, zarr_format=2)
         array = group.create_array(
@@ -146,7 +148,9 @@ def stage_zarr(path: PathLike, values: Any, calibration: Calibration) -> Iterato
         write = partial(_write_chunk, folder, array)
         meta, single = np.empty((0,) * len(axes), bool), (1,) * len(axes)
         yield values.rechunk(chunks).map_blocks(write, chunks=single, meta=meta)
-        group.attrs.update(_describe(array, axes, stored) | {"pybernstop": settings})
+        if stored.channels or stored.colours:
+            metadata["omero"] = {"channels": [*_describe_channels(array, axes, stored)]}
+        group.attrs.update(metadata)  # only now do other programs take the folder for an image
 
 
 def _write_chunk(folder: Path, array: Any, chunk: Any, block_id: Any = None) -> NDArray[np.bool_]:
@@ -161,27 +165,25 @@ def _check_reachable(folder: Path) -> None:
         raise FileNotFoundError(f"{folder} is gone, or a worker of the cluster cannot see it")
 
 
-def _describe(array: Any, letters: str, calibration: Calibration) -> dict[str, Any]:
+def _describe_image(letters: str, steps: Steps) -> dict[str, Any]:
     """OME's metadata for an image with one level of resolution."""
-    axes, scale = [], []
-    for letter in letters:
-        size, unit = calibration.steps.get(letter, (1.0, ""))
-        known = (TIMES if letter == "T" else LENGTHS).get(unit_symbol(unit))
-        if unit and not known:
+    axes = [{"name": letter.lower(), "type": _AXIS_TYPES[letter]} for letter in letters]
+    for letter, axis in zip(letters, axes, strict=True):
+        unit = steps.get(letter, (1.0, ""))[1]
+        if known := (TIMES if letter == "T" else LENGTHS).get(unit_symbol(unit)):
+            axis["unit"] = known[1]
+        elif unit:
             warn(f"OME has no unit {unit!r}: the step of {letter} is kept without it")
-        axes.append({"name": letter.lower(), "type": _AXIS_TYPES[letter]})
-        axes[-1] |= {"unit": known[1]} if known else {}
-        scale.append(size)
+    scale = [steps.get(letter, (1.0,))[0] for letter in letters]
     level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": scale}]}
-    image = {"version": "0.4", "name": "image", "axes": axes, "datasets": [level]}
-    if not (calibration.channels or calibration.colours):
-        return {"multiscales": [image]}
-    # OME requires a range for display. It is taken from a piece in the middle of the image.
+    return {"version": "0.4", "name": "image", "axes": axes, "datasets": [level]}
+
+
+def _describe_channels(array: Any, letters: str, calibration: Calibration) -> Iterator[Any]:
+    """OME's metadata for each channel. It needs a range for display, taken from the middle."""
     pieces = np.nan_to_num(central_piece(array, [letters.index(letter) for letter in "CYX"]))
-    channels = []
     for piece, name, table in zip_longest(pieces, calibration.channels, calibration.colours):
         low, high = float(piece.min()), float(piece.max())
         window = {"min": low, "start": low, "end": high, "max": high}
         colour = brightest_colour(table).hex().upper() if table else "FFFFFF"
-        channels.append({"label": name or "", "color": colour, "window": window, "active": True})
-    return {"multiscales": [image], "omero": {"channels": channels}}
+        yield {"label": name or "", "color": colour, "window": window, "active": True}

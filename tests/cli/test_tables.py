@@ -1,55 +1,45 @@
-"""Tables of regions, from images of labels and from ImageJ's ROIs."""
+"""The axes of a file count in every command, and reach the table."""
 
 import csv
-from pathlib import Path
 
 import numpy as np
 import pytest
-from rois import rectangle, save_rois
 
 import pybernstop as bs
 
-MOVIE = np.random.default_rng(0).poisson(20, (3, 2, 8, 10))
+RNG = np.random.default_rng(0)
+LABELS = np.indices((18, 18))[1] // 6
 
 
-def read_table(path):
-    with open(path, newline="", encoding="utf-8") as stream:
-        return list(csv.DictReader(stream))
+def rows_of(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
 
 
-def test_overlapping_rois_are_each_measured_whole_in_every_frame_and_channel(run):
-    bs.write("a.tif", MOVIE, like=bs.Calibration("TCYX"))
-    boxes = {"cell": (0, 0, 6, 8), "nucleus": (2, 2, 4, 5), "other": (5, 1, 10, 4)}
-    save_rois(Path("a.zip"), *(rectangle(name, *box, position=3) for name, box in boxes.items()))
-    run("measure a.tif a.zip --gain 1 -o a.csv --plot a.png")
-    rows = read_table("a.csv")
-    assert [row["name"] for row in rows] == [*boxes] * 6
-    for row in rows:
-        left, top, right, bottom = boxes[row["name"]]
-        counts = MOVIE[int(row["index0"]), int(row["index1"]), top:bottom, left:right]
-        assert float(row["mean"]) == pytest.approx(counts.mean())
-        assert float(row["lower"]) < counts.mean() < float(row["upper"]) < counts.mean() + 5
+def test_a_table_has_the_time_in_seconds_and_the_names_of_the_channels(run):
+    like = bs.Calibration("TCYX", {"T": (250, "ms")}, channels=("GFP, 488 nm", "=red"))
+    bs.write("movie.ome.tif", RNG.poisson([[[2]], [[20]]], (3, 2, 18, 18)), like=like)
+    np.save("labels.npy", LABELS)
+    run("measure movie.ome.tif labels.npy -o table.csv")
+    rows = rows_of("table.csv")
+    assert [float(row["time"]) for row in rows] == [0] * 4 + [0.25] * 4 + [0.5] * 4
+    assert {(row["channel"], float(row["mean"]) > 10) for row in rows} == {
+        ("GFP, 488 nm", False),
+        ("'=red", True),
+    }
 
 
-def test_rois_on_different_frames_follow_an_object(run):
-    bs.write("a.tif", MOVIE, like=bs.Calibration("TCYX"))
-    save_rois(Path("a.zip"), *(rectangle("a", t, 0, t + 4, 8, t_position=t + 1) for t in range(3)))
-    table = run.json("measure a.tif a.zip --gain 1")
-    means = [MOVIE[t, :, :, t : t + 4].mean(axis=(1, 2)) for t in range(3)]
-    assert table["mean"] == pytest.approx(np.ravel(means))
-    assert table["index0"] == [0, 0, 1, 1, 2, 2]
+@pytest.mark.parametrize("axes", ["TYX", "ZYX"])  # programs call a stack of labels either
+def test_tracked_labels_give_a_row_for_each_frame(run, axes):
+    labels = np.stack([np.roll(LABELS, 2 * frame, 1) for frame in range(4)])
+    bs.write("movie.tif", 10 * labels, like=bs.Calibration("TYX", {"T": (1, "s")}))
+    bs.write("labels.tif", labels, like=bs.Calibration(axes))
+    run("measure movie.tif labels.tif --gain 1 -o table.csv")
+    assert [float(row["mean"]) for row in rows_of("table.csv")] == pytest.approx([10, 20] * 4)
 
 
-def test_names_stay_text_in_a_spreadsheet(run):
-    risky = ["=1+1", " +A1", "@x", "-a", "0012-0034", "007", "1e5", "SEPT2", "3 May", "TRUE", "5%"]
-    plain = ["cell 1", "E1", 'a, "b"', "a;=1+1", "two\rlines", "488 nm", "Zelle µ", "marker 1"]
-    save_rois(Path("a.zip"), *(rectangle(x, n, 0, n + 1, 9) for n, x in enumerate(risky + plain)))
-    assert run.json("measure counts.npy a.zip --trials 50 -o a.csv")["name"] == risky + plain
-    assert [row["name"] for row in read_table("a.csv")] == [f"'{x}" for x in risky] + plain
-    assert ',"a;=1+1"' in Path("a.csv").read_text("utf-8")
-
-
-def test_a_mask_of_0_and_255_gives_one_row(run):
-    np.save("mask.npy", 255 * (np.load("scene.npy") > 0.1).astype(np.uint8))
-    assert run.json("measure counts.npy mask.npy --trials 50 -o a.csv")["label"] == [255]
-    assert len(read_table("a.csv")) == 1
+def test_a_file_names_its_axis_of_arrival_times(run):
+    decay = 20 * np.exp(-np.arange(64) / 10)[:, None, None]
+    bs.write("h.npz", RNG.poisson(decay, (64, 10, 12)), like=bs.Calibration("HYX"))
+    run("lifetime h.npz --period 12.8 -o tau.npy")
+    np.testing.assert_allclose(np.load("tau.npy"), np.full((10, 12), 2), rtol=0.1)
