@@ -6,8 +6,7 @@ from pybernstop._warnings import DataWarning
 from pybernstop.acquisition.planning import Forecast, plan
 from pybernstop.acquisition.sampling import OutOfPulsesWarning, replay, simulate
 from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning
-from pybernstop.diagnosis.calibration import fit_noise
-from pybernstop.diagnosis.defects import find_defects
+from pybernstop.diagnosis.calibration import find_defects, fit_noise
 from pybernstop.diagnosis.dispersion import fit_dispersion
 from pybernstop.files.measurement import Calibration, Measurement
 from pybernstop.files.reading import read, read_pulses, read_rois

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -11,18 +12,9 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._progress import SILENT, Progress
-from pybernstop._warnings import warn
 from pybernstop.denoiser.posterior import posterior
-from pybernstop.diagnosis.identification import (
-    check_psf,
-    find_blank_border,
-    identify_detector,
-    leave_out_flagged,
-    leave_out_impossible,
-)
-from pybernstop.diagnosis.verdict import Diagnosis
-from pybernstop.inputs.noise import Noise
-from pybernstop.inputs.pixels import Pixels, require_counts
+from pybernstop.inputs.noise import COUNTS, Noise
+from pybernstop.inputs.pixels import Pixels
 from pybernstop.methods.blend import choose_blend, fit_blend
 from pybernstop.methods.deconvolution import choose_deconvolution, fit_deconvolution
 from pybernstop.methods.estimator import (
@@ -53,36 +45,25 @@ _UNDER_A_MATRIX = REWEIGHTED_TV, TV, SPARSE, SMOOTH
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """The checked options of `reconstruct`. Those that were left to "auto" are None."""
+    """The checked options of `reconstruct`. Those that were left to "auto" are None.
 
-    method: str
-    weight: float | None
-    wavelet: str
-    binomial: bool
-    noise: Noise | None
-    dispersion: float | None
-    psf: Floats | None
-    boundary: str
-    matrix: Matrix | None
-    letters: str  # of the axes of one signal
-    control: Control
-    seed: int
+    The diagnosis fills in the noise and the dispersion, and adds the last two for the result.
+    """
 
-
-def reconstruct_signal(
-    pixels: Pixels, options: Options, callback: Callback | None = None, bar: Progress = SILENT
-) -> Reconstruction:
-    """Diagnose and choose on the signal, or on an excerpt of a large one, and then fit."""
-    bar.note("choosing settings")
-    pixels, shape = screen_pixels(pixels, options), pixels.counts.shape
-    known = options.weight is not None and options.dispersion is not None
-    if not known and options.matrix is None and (sampler := make_sampler(shape, options)).needed:
-        excerpt, importance = sampler.joined(sampler.draw(pixels, (0,) * len(shape)))
-        _, found, choice = diagnose_and_choose(excerpt, options, importance)
-        model = build_model(pixels, found, options)
-    else:
-        model, found, choice = diagnose_and_choose(pixels, options)
-    return fit_signal(pixels, model, found, choice, options, callback, bar)
+    method: str = "auto"
+    weight: float | None = None
+    wavelet: str = "db4"
+    binomial: bool = False
+    noise: Noise | None = None
+    dispersion: float | None = None
+    psf: Floats | None = None
+    boundary: str = "reflect"
+    matrix: Matrix | None = None
+    letters: str = ""  # of the axes of one signal
+    control: Control = field(default_factory=Control)
+    seed: int = 0
+    psf_change: str = ""
+    alternative: dict[str, Noise | float] = field(default_factory=dict)
 
 
 def make_sampler(shape: tuple[int, ...], options: Options) -> Sampler:
@@ -90,41 +71,50 @@ def make_sampler(shape: tuple[int, ...], options: Options) -> Sampler:
     return Sampler(shape, None if options.psf is None else options.psf.shape)
 
 
-def screen_pixels(pixels: Pixels, options: Options) -> Pixels:
-    """The pixels that the method is to see, of a signal or of one tile."""
-    if options.method == "auto" and not options.binomial:
-        return leave_out_flagged(pixels)
-    if options.noise is None:
-        require_counts(pixels.counts)
-    return pixels
+def draw_excerpt(pixels: Pixels, options: Options) -> tuple[Pixels, float | Floats]:
+    """The pixels that represent a signal, and their importance. A small signal is kept whole."""
+    shape = pixels.counts.shape
+    if options.matrix is None and (sampler := make_sampler(shape, options)).needed:
+        return sampler.joined(sampler.draw(pixels, (0,) * len(shape)))
+    return pixels, 1.0
 
 
-def diagnose_and_choose(
-    pixels: Pixels, options: Options, importance: float | Floats = 1.0
-) -> tuple[Model, Diagnosis, Choice]:
-    """Settle the detector and the PSF, and then whatever the method leaves open."""
-    shape, rng = pixels.counts.shape, np.random.default_rng(options.seed)
-    noise = options.noise or (None if options.method == "auto" else Diagnosis().noise)
-    found = identify_detector(
-        pixels, _make_operator(shape, options.psf, options), noise, options.dispersion, rng
+def build_model(pixels: Pixels, options: Options) -> Model:
+    """The likelihood and the operator of a signal, a tile or an excerpt."""
+    shape, workers = pixels.counts.shape, options.control.workers
+    operator: Operator = options.matrix or Identity(shape)
+    if options.psf is not None:
+        operator = Convolution(options.psf, shape, options.boundary, workers=workers)
+    return observe(
+        pixels.with_noise(options.noise or COUNTS),
+        options.binomial,
+        operator,
+        options.dispersion or math.inf,
+        rounded=options.method in ("auto", "learned"),
     )
-    found = found._replace(psf=options.psf)
-    model = replace(build_model(pixels, found, options), importance=importance)
-    if options.method == "auto" and options.psf is not None:
-        found = check_psf(model, found)
-        model = replace(model, operator=_make_operator(shape, found.psf, options))
-    return model, found, _choose_settings(model, found, options, rng)
 
 
-def build_model(pixels: Pixels, found: Diagnosis, options: Options) -> Model:
-    """The likelihood and the operator of a signal, or of one tile."""
-    operator = _make_operator(pixels.counts.shape, found.psf, options)
-    rounded = options.method in ("auto", "learned")
-    pixels = pixels.with_noise(found.noise)
-    model = observe(pixels, options.binomial, operator, found.dispersion, rounded=rounded)
-    if options.method == "auto" and found.psf is not None:
-        return leave_out_impossible(model, options.control.workers)
-    return model
+def known_settings(options: Options) -> Choice | None:
+    """The settings, if the method leaves nothing to choose."""
+    if options.method == "learned" or gives_errors(options):
+        return Choice({}, {"learned": 1.0})
+    if options.weight is not None:
+        return Choice({options.method: options.weight}, {options.method: 1.0})
+    return None
+
+
+def choose_settings(pixels: Pixels, importance: float | Floats, options: Options) -> Choice:
+    """Whatever the method leaves open, chosen on an excerpt with this `importance`."""
+    model = replace(build_model(pixels, options), importance=importance)
+    method, control, rng = options.method, options.control, np.random.default_rng(options.seed)
+    if method != "auto":
+        weight = choose_weight(_named_estimator(options), model, rng, control)
+        return Choice({method: weight}, {method: 1.0})
+    if options.psf is not None:
+        return choose_deconvolution(model, rng, control, exact=not options.psf_change)
+    if options.matrix is not None:
+        return choose_blend(_UNDER_A_MATRIX, model, rng, control)
+    return choose_blend(_for_a_volume(model), model, rng, control, least=-0.2)
 
 
 def gives_errors(options: Options) -> bool:
@@ -135,36 +125,37 @@ def gives_errors(options: Options) -> bool:
 
 def fit_signal(
     pixels: Pixels,
-    model: Model,
-    found: Diagnosis,
     choice: Choice,
     options: Options,
     callback: Callback | None = None,
     bar: Progress = SILENT,
 ) -> Reconstruction:
-    """The result for the `model` of these `pixels`, in the user's units."""
+    """The result for these `pixels`, in the user's units."""
+    model = build_model(pixels, options)
     ranked = sorted(choice.mixture, key=lambda name: -choice.mixture[name])
 
     def describe(fit: Fit) -> Reconstruction:
         image = model.unit * fit.image
         if np.any(model.floor):
             image += model.floor
+        if any(pixels.blank.strides) and options.matrix is None:
+            image[pixels.blank] = 0
         return Reconstruction(
             image=image,
             method=" + ".join(name for name in ranked if choice.mixture[name] > 0.1),
             weight=choice.weights.get(ranked[0], 0.0),
-            dispersion=found.dispersion,
+            dispersion=options.dispersion or math.inf,
             objective=fit.objective,
             iterations=fit.iterations,
             converged=fit.residual <= options.control.tol,
             residual=fit.residual,
             blend=dict(choice.mixture),
             error=None if fit.variance is None else model.unit * np.sqrt(fit.variance),
-            ignored=pixels.ignored | (False if model.ignored is None else model.ignored),
-            psf=found.psf,
-            psf_change=found.psf_change,
-            noise=found.noise,
-            alternative=dict(found.alternative or {}),
+            ignored=np.array(pixels.ignored),
+            psf=options.psf,
+            psf_change=options.psf_change,
+            noise=options.noise or COUNTS,
+            alternative=dict(options.alternative),
         )
 
     def report(solution: Solution) -> None:
@@ -173,37 +164,10 @@ def fit_signal(
             callback(describe(Fit(*solution[:3])))
 
     fit = _fit_image(model, choice, options, replace(options.control, report=report))
-    if model.ignored is not None and model.ignored.any():
-        warn("pixels that the psf could not have made were left out: see result.ignored")
-        if "learned" in choice.mixture:
-            fit.image[find_blank_border(pixels, model.ignored)] = 0
     result = describe(fit)
     if callback is not None and not fit.iterations:  # no solver has reported
         callback(result)
     return result
-
-
-def _make_operator(shape: tuple[int, ...], psf: Floats | None, options: Options) -> Operator:
-    if psf is None:
-        return options.matrix or Identity(shape)
-    return Convolution(psf, shape, options.boundary, workers=options.control.workers)
-
-
-def _choose_settings(
-    model: Model, found: Diagnosis, options: Options, rng: np.random.Generator
-) -> Choice:
-    method, weight, control = options.method, options.weight, options.control
-    if method == "learned" or gives_errors(options):
-        return Choice({}, {"learned": 1.0})
-    if method != "auto":
-        if weight is None:
-            weight = choose_weight(_named_estimator(options), model, rng, control)
-        return Choice({method: weight}, {method: 1.0})
-    if options.psf is not None:
-        return choose_deconvolution(model, rng, control, exact=not found.psf_change)
-    if options.matrix is not None:
-        return choose_blend(_UNDER_A_MATRIX, model, rng, control)
-    return choose_blend(_for_a_volume(model), model, rng, control, least=-0.2)
 
 
 def _fit_image(model: Model, choice: Choice, options: Options, control: Control) -> Fit:

@@ -13,7 +13,20 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import Seed, as_number, check_choice
 from pybernstop._progress import progress_bar
 from pybernstop._threads import count_workers
-from pybernstop.estimation import Callback, Options, reconstruct_signal
+from pybernstop.diagnosis.examining import (
+    apply_findings,
+    diagnose_signals,
+    screen_and_warn,
+    screen_pixels,
+)
+from pybernstop.estimation import (
+    Callback,
+    Options,
+    choose_settings,
+    draw_excerpt,
+    fit_signal,
+    known_settings,
+)
 from pybernstop.inputs.axes import wants_volume
 from pybernstop.inputs.noise import COUNTS, Noise, as_noise
 from pybernstop.inputs.pixels import as_dispersion
@@ -221,13 +234,17 @@ def _reconstruct_in_memory(
     if signals.ignored.flat[0] and signals.ignored.all():
         raise ValueError("mask leaves no pixel: True in it, or NaN in counts, marks one as ignored")
     with progress_bar(progress, stack.count, "signal") as bar:
+        found = diagnose_signals(signals, stack, options)
 
         def run(index: tuple[int, ...], threads: int) -> Reconstruction:
             own = replace(options, control=options.control.with_workers(threads))
-            pixels = signals.part(index)
-            if stack.count > 1:
-                pixels = pixels.beside(signals.part(stack.neighbour(index)))
-            result = reconstruct_signal(pixels, own, callback, bar)
+            pixels = screen_and_warn(signals.part(index), found[index], own)
+            settings = apply_findings(found[index], own)
+            if (choice := known_settings(settings)) is None:
+                bar.note("choosing settings")
+                excerpt, importance = draw_excerpt(pixels, settings)
+                choice = choose_settings(screen_pixels(excerpt, settings), importance, settings)
+            result = fit_signal(pixels, choice, settings, callback, bar)
             bar.finish()
             return result
 

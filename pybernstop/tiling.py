@@ -7,6 +7,7 @@ task that needs it. Between the steps, a block is an object array that holds one
 from __future__ import annotations
 
 import itertools
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,25 +21,38 @@ from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
 from pybernstop._checks import as_real, broadcast
+from pybernstop.diagnosis.examining import (
+    apply_findings,
+    diagnose_alone,
+    diagnose_noise,
+    diagnose_optics,
+    list_channels,
+    may_differ,
+    plan_sample,
+    screen_and_warn,
+    screen_flags,
+    screen_pixels,
+)
+from pybernstop.diagnosis.findings import Diagnosis
 from pybernstop.estimation import (
     Options,
-    build_model,
-    diagnose_and_choose,
+    choose_settings,
     fit_signal,
     gives_errors,
+    known_settings,
     make_sampler,
-    reconstruct_signal,
-    screen_pixels,
 )
 from pybernstop.inputs.axes import Stack
 from pybernstop.inputs.pixels import Pixels, as_pixels
 from pybernstop.inputs.preparation import Prepared
+from pybernstop.methods.estimator import Choice
 from pybernstop.methods.selection.excerpt import Sampler, Tile
 from pybernstop.result import FACTS, MAPS, Reconstruction, stacked_fact
 from pybernstop.solvers.iteration import warn_unconverged
 
 _LONGEST_TILE = {1: 2**20, 2: 1024, 3: 128}
 _OVERLAP = {1: 512, 2: 64, 3: 16}  # as far as one pixel's counts still visibly reach
+_HELD_BYTES = 2**28  # so much input may wait in memory while a sample is diagnosed
 
 
 class _Fact(Delayed):
@@ -57,23 +71,27 @@ def reconstruct_lazily(data: Prepared, options: Options) -> Reconstruction:
     numbers = {name: value for name, value in given.items() if not np.ndim(value)}
     names = [name for name in given if name not in numbers]
     sources = [_as_dask(name, given[name], stack.whole) for name in names]
-    repeats = stack.count > 1 and options.method == "auto" and options.noise is None
+    read = partial(_pixels, numbers, names, len(stack.outer))
+
+    def split(arrays: Sequence[Any]) -> list[Any]:
+        return [da.moveaxis(da.broadcast_to(x, stack.whole), stack.axes, last) for x in arrays]
 
     def tiles(arrays: Sequence[Any]) -> list[Any]:
-        wholes = (da.broadcast_to(values, stack.whole) for values in arrays)
-        cut = [da.moveaxis(values, stack.axes, last).rechunk(chunks) for values in wholes]
-        if repeats:  # each frame's neighbour, whose difference from it shows the noise
-            along = (slice(None),) * stack.series
-            cut += [da.concatenate([c[*along, 1:], c[*along, -2:-1]], stack.series) for c in cut]
-        return cut
+        return [values.rechunk(chunks) for values in split(arrays)]
 
-    read = partial(_pixels, numbers, names, len(stack.outer))
-    if sampler.needed:
-        settings = _settings(options, sampler, read, tiles(sources))
-        # Read the input afresh once the settings are chosen, or all of it would wait in memory.
-        results = _mosaic(options, sampler, read, tiles(bind(sources, settings)), settings)
+    excerpts = _excerpts(options, sampler, read, tiles(sources))
+    found = _diagnose(options, stack, partial(_pixels, numbers, names, 0), split(sources), excerpts)
+    # Input that is read afresh, once what it waits for is done, need not all be held in memory.
+    held = sum(values.nbytes for values in sources) <= _HELD_BYTES
+    guessed = options.psf is not None or (options.method == "auto" and options.noise is None)
+    if not sampler.needed:
+        later = tiles(sources if held or not guessed else bind(sources, found))
+        results = _boxes(partial(_whole, options, read), *later, found)
     else:
-        results = _boxes(partial(_whole, options, read), *tiles(sources))
+        whole_pass = known_settings(options) is None or (guessed and may_differ(stack))
+        settings = _boxes(partial(_choose, options), found, *[excerpts] * whole_pass)
+        later = tiles(bind(sources, settings) if whole_pass or guessed else sources)
+        results = _mosaic(options, sampler, read, later, settings)
 
     maps: dict[str, Any] = {}
     for name in MAPS if gives_errors(options) else set(MAPS) - {"error"}:
@@ -102,14 +120,51 @@ def _cuts(sampler: Sampler) -> list[tuple[int, ...]]:
     return cuts
 
 
-def _settings(
+def _excerpts(
     options: Options, sampler: Sampler, read: Callable[..., Pixels], arrays: list[Any]
 ) -> Any:
-    """The first pass over a mosaic, which gathers an excerpt and chooses on it."""
+    """The excerpt of each signal, with its importance. That of a mosaic takes a pass over it."""
+    if not sampler.needed:
+        return _boxes(lambda _, *blocks: (screen_flags(read(*blocks), options), 1.0), *arrays)
     drawn = _boxes(partial(_draw, options, sampler, read, _cuts(sampler)), *arrays)
     merge, axes = partial(_merge, sampler), tuple(range(-len(sampler.shape), 0))
     drawn = da.reduction(drawn, merge, merge, axes, True, object, split_every=4, meta=drawn._meta)
-    return _boxes(partial(_choose, options, sampler), drawn)
+    return _boxes(lambda _, tiles: sampler.joined(tiles.item()), drawn)
+
+
+def _diagnose(
+    options: Options, stack: Stack, read: Callable[..., Pixels], arrays: list[Any], excerpts: Any
+) -> Any:
+    """The diagnosis of each signal, or None if it shares none. Only a sample is read."""
+    channels = []
+    for channel, middle in list_channels(stack):
+        cuts = plan_sample(stack, channel, options)
+        runs = [cut(values).rechunk(-1) for cut in cuts for values in arrays]
+        inputs = [*runs, *[excerpts[middle]] * (options.psf is not None)]
+        task = partial(_diagnose_channel, options, read, len(cuts), may_differ(stack))
+        keys = [(x.name, *(0,) * x.ndim) for x in inputs]
+        name = f"diagnose-{uuid.uuid4().hex}"
+        graph = HighLevelGraph.from_collections(name, {(name, 0): (task, *keys)}, inputs)  # type: ignore[dict-item]
+        channels.append(da.Array(graph, name, ((1,),), meta=np.empty(0, object)))  # type: ignore[no-untyped-call]
+    shape = [
+        n if letter in "CH" else 1
+        for letter, n in zip(stack.outer_letters, stack.outer, strict=True)
+    ]
+    found = da.concatenate(channels).reshape(*shape, *[1] * len(stack.axes)).rechunk(1)
+    return da.broadcast_to(found, excerpts.shape, excerpts.chunks)
+
+
+def _diagnose_channel(
+    options: Options, read: Callable[..., Pixels], count: int, unsure: bool, *blocks: Any
+) -> NDArray[Any]:
+    """The `blocks` are the arrays of `count` runs of frames and then, under a PSF, an excerpt."""
+    each = (len(blocks) - (options.psf is not None)) // max(count, 1)
+    runs = [read(*blocks[run * each : (run + 1) * each]) for run in range(count)]
+    found = diagnose_noise(runs, options, unsure)
+    if found is not None and options.psf is not None:
+        pixels, importance = blocks[-1].item()
+        found = diagnose_optics(pixels, importance, found, options)
+    return _box(found, 1)
 
 
 def _mosaic(
@@ -151,19 +206,22 @@ def _box(value: object, ndim: int) -> NDArray[Any]:
 
 
 def _pixels(numbers: dict[str, Any], names: list[str], outer: int, *blocks: Any) -> Pixels:
-    """Of the `blocks`, one for each name. Any further ones are those of the neighbouring frame."""
-    signals = [block[(0,) * outer] for block in blocks]
-    own, *repeat = (
-        as_pixels(**numbers, **dict(zip(names, signals[start:], strict=False)))
-        for start in range(0, len(signals), len(names))
-    )
-    return own.beside(*repeat) if repeat else own
+    """Of the `blocks`, one for each name, without their first `outer` axes."""
+    signals = (block[(0,) * outer] for block in blocks)
+    return as_pixels(**numbers, **dict(zip(names, signals, strict=True)))
 
 
 def _whole(
-    options: Options, read: Callable[..., Pixels], _: object, *blocks: Any
+    options: Options, read: Callable[..., Pixels], index: object, *blocks: Any
 ) -> Reconstruction:
-    result = reconstruct_signal(read(*blocks), options)
+    pixels = read(*blocks[:-1])
+    settings = _choose(options, index, blocks[-1], _box((pixels, 1.0), 0))
+    return _fit(pixels, *settings, options)
+
+
+def _fit(pixels: Pixels, found: Diagnosis, choice: Choice, options: Options) -> Reconstruction:
+    pixels = screen_and_warn(pixels, found, options)
+    result = fit_signal(pixels, choice, apply_findings(found, options))
     warn_unconverged(result.residual, options.control)
     return result
 
@@ -177,16 +235,20 @@ def _draw(
     *blocks: Any,
 ) -> list[Tile]:
     origin = (sum(along[:i]) for along, i in zip(cuts, index[-len(cuts) :], strict=True))
-    return sampler.draw(screen_pixels(read(*blocks), options), tuple(origin))
+    return sampler.draw(screen_flags(read(*blocks), options), tuple(origin))
 
 
 def _merge(sampler: Sampler, draws: NDArray[Any], axis: object, keepdims: bool) -> NDArray[Any]:
     return _box(sampler.best(itertools.chain(*draws.flat)), draws.ndim)
 
 
-def _choose(options: Options, sampler: Sampler, _: object, tiles: NDArray[Any]) -> Any:
-    excerpt, importance = sampler.joined(tiles.item())
-    return diagnose_and_choose(excerpt, options, importance)[1:]
+def _choose(options: Options, _: object, shared: Any, *excerpt: Any) -> tuple[Diagnosis, Choice]:
+    """A signal's diagnosis and settings. Its `excerpt` is given only if either may need it."""
+    pixels, importance = excerpt[0].item() if excerpt else (None, 1.0)
+    found = shared.item() or diagnose_alone(pixels, options)
+    settings = apply_findings(found, options)
+    choice = known_settings(settings)
+    return found, choice or choose_settings(screen_pixels(pixels, settings), importance, settings)
 
 
 def _tile(
@@ -197,9 +259,8 @@ def _tile(
     index: tuple[int, ...],
     *blocks: Any,
 ) -> Reconstruction:
-    pixels, (found, choice) = screen_pixels(read(*blocks[:-1]), options), blocks[-1].item()
-    result = fit_signal(pixels, build_model(pixels, found, options), found, choice, options)
-    warn_unconverged(result.residual, options.control)
+    found, choice = blocks[-1].item()
+    result = _fit(read(*blocks[:-1]), found, choice, options)
     places = zip(cuts, margins, index[-len(cuts) :], strict=True)
     inner = tuple(slice(m * (i > 0), m * (i > 0) + along[i]) for along, m, i in places)
     maps = {name: getattr(result, name) for name in MAPS}

@@ -66,7 +66,7 @@ def test_tiles_give_the_error_and_the_ignored_pixels_too():
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize(
     ("shape", "chunks", "loads", "fits"),
-    [((6, 20, 20), (3, 10, 20), 4, 6), ((2, *SCENE.shape), (1, 90, 250), 2 * 6, 2 * 4)],
+    [((6, 20, 20), (3, 10, 20), 4, 6), ((2, *SCENE.shape), (1, 90, 250), 6, 2 * 4)],
     ids=["stack", "two mosaics"],
 )
 def test_no_chunk_is_loaded_and_no_tile_is_made_more_than_it_must(

@@ -1,4 +1,4 @@
-"""Diagnosis a detector's noise from its data: on request, or where they clearly are not counts."""
+"""Describing a detector on request: its noise and its defects."""
 
 from __future__ import annotations
 
@@ -7,13 +7,23 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop.diagnosis.variance import Curve, fit_line, spatial_curve, temporal_curve
-from pybernstop.diagnosis.verdict import Diagnosis, verdict
+from pybernstop._checks import Booleans, Floats
+from pybernstop.diagnosis.defects import leave_out_defects, leave_out_sharp
+from pybernstop.diagnosis.examining import plan_sample
+from pybernstop.diagnosis.variance import (
+    estimate_correlation,
+    fit_line,
+    measure_curve,
+    sort_into_bins,
+)
+from pybernstop.estimation import Options, build_model
+from pybernstop.inputs.axes import Stack
 from pybernstop.inputs.noise import COUNTS, Noise
-from pybernstop.inputs.pixels import Pixels
+from pybernstop.inputs.pixels import Pixels, as_pixels
 from pybernstop.inputs.preparation import Axes, prepare
+from pybernstop.model.smoothing import box_mean
 
-_MOST_VALUES = 2**22  # of repeated frames, for a gain to well under 1%
+_MOST_FRAMES, _MOST_VALUES = 64, 2**22  # enough for a gain to well under 1%
 
 
 def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = None) -> Noise:
@@ -22,6 +32,7 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
     It is the straight line through the variance at each brightness, so the scene should have both
     dim and bright parts. Repeated frames are compared pixel by pixel, allowing for bleaching and
     flicker. One frame is judged by its finest detail, so rough texture makes the gain too high.
+    Unlike `diagnose`, it fits a line even to values that could be counts.
 
     A line has two parameters, and only dark frames tell offset from read noise. The `offset` found
     is where the line reaches zero; if that is below zero, it is given as `read` noise instead.
@@ -29,9 +40,14 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
     Parameters
     ----------
     frames
-        One signal, or a stack of repeated measurements of it.
+        One signal, or a stack of repeated measurements of it. Flags and bad lines are left out.
     mask, axes
         As for `reconstruct`.
+
+    Returns
+    -------
+    Noise
+        With the correlation between neighbouring pixels, if any is clear.
 
     Examples
     --------
@@ -42,83 +58,104 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
     """
     data = prepare(frames, axes, mask=mask)
     signals, stack = data.pixels(), data.stack
-    if stack.count == 1:
-        curve = spatial_curve(signals.part((0,) * len(stack.outer)))
-    else:
-        count = min(stack.count, 64)
+    noise = _fit_blocks(signals, stack, temporal=stack.count > 1)
+    if stack.count > 1:
+        count = min(stack.count, _MOST_FRAMES)
         step = math.ceil((count * math.prod(stack.shape) / _MOST_VALUES) ** (1 / len(stack.shape)))
         places = np.unravel_index(range(count), stack.outer)
-        sample = (*places, *[slice(None, None, step)] * len(stack.shape))
-        curve = temporal_curve(signals.part(sample))
-    if curve is None:
+        sample = signals.part((*places, *[slice(None, None, step)] * len(stack.shape)))
+        sample = leave_out_defects(sample, None, image=len(stack.shape) > 1)
+        curve = _compare_repeats(sample.counts.astype(float), ~sample.ignored)
+        noise = fit_line(*curve, (noise or COUNTS).correlation)[0] if curve.size else None
+    if noise is None:
         raise ValueError("frames show no noise to fit: they are constant, identical or too small")
-    return fit_line(curve)[0]
+    return noise
 
 
-def examine(pixels: Pixels, dispersion: float | None = None, *, image: bool = True) -> Diagnosis:
-    """Counts, unless one signal's values clearly show otherwise.
+def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
+    """A `mask` of hot, dead and flagged pixels, from dark frames or from data.
 
-    A `dispersion` that is given is kept. Unless they form an `image`, neighbours need not agree.
+    A pixel or a small cluster is hot or dead if its sum over the frames lies 5.5 standard
+    deviations beyond its surroundings, and more abruptly than a blurred spot would. Whatever
+    `diagnose` leaves out of most frames is a defect too.
+
+    In data, a star or a line that is narrower than a pixel looks the same as a defect. Use dark
+    frames where there may be any.
+
+    Parameters
+    ----------
+    frames
+        One signal, or a stack of them from one detector.
+    axes
+        As for `reconstruct`.
+
+    Returns
+    -------
+    ndarray of bool
+        True for each defect, in the shape of one signal.
+
+    Examples
+    --------
+    >>> dark = np.random.default_rng(0).poisson(0.1, (50, 32, 32))
+    >>> dark[:, 3, 4] += 2
+    >>> np.argwhere(find_defects(dark))
+    array([[3, 4]])
     """
-    pixels = _typical(pixels)
-    values, lowest = pixels.counts, float(pixels.counts.min())
-    if values.dtype == bool or lowest == values.max():
-        return Diagnosis(Noise(offset=min(lowest, 0)), dispersion or math.inf)
-    step, base = _lattice(pixels)
-    countable = step > 0 and lowest >= 0
-    found = Diagnosis(Noise(step, base) if countable and (step, base) != (1, 0) else COUNTS)
-    if not countable:
-        curve = _difference(pixels) or spatial_curve(pixels)
-        found = Diagnosis(Noise(offset=min(lowest, 0)) if curve is None else fit_line(curve)[0])
-    elif image and dispersion in (None, math.inf):
-        difference = _difference(pixels)
-        if curve := difference or spatial_curve(pixels):
-            found = verdict(curve, found.noise, repeated=difference is not None)
-    return found if dispersion is None else found._replace(dispersion=dispersion)
+    data = prepare(frames, axes)
+    signals, stack = data.pixels(), data.stack
+    total, taken = np.zeros((2, *stack.shape))
+    brightest = np.full(stack.shape, -math.inf)
+    for index in np.ndindex(stack.outer):
+        frame = leave_out_defects(signals.part(index), COUNTS)
+        np.add(total, frame.counts, out=total, where=~frame.ignored)
+        np.maximum(brightest, frame.counts, out=brightest, where=~frame.ignored)
+        taken += ~frame.ignored
+    flagged = taken <= stack.count / 2
+    if stack.count > 2:  # a cosmic ray strikes one frame
+        total, taken = total - np.where(flagged, 0, brightest), taken - 1
+    pixels = as_pixels(total * (taken.max() / np.maximum(taken, 1)), mask=flagged)
+    pixels = leave_out_defects(pixels, None)
+    if not pixels.ignored.all():
+        # Where nearly all values are equal, the only variance to be fitted is the defects' own.
+        varies = np.mean(np.diff(total.ravel(), append=0) != 0) > 0.1
+        noise = _fit_blocks(pixels, Stack(stack.shape, range(total.ndim))) if varies else None
+        model = build_model(pixels, Options(method="tv", noise=noise))
+        pixels = leave_out_sharp(pixels, model.likelihood, None)
+    return data.label_signal(np.array(pixels.ignored))
 
 
-def _typical(pixels: Pixels) -> Pixels:
-    """Without saturated pixels, or rare ones that are known to outweigh the rest of their block."""
-    odd = pixels.saturated
-    if any(pixels.exposure.strides + pixels.background.strides) and pixels.exposure.any():
-        odd = odd | (pixels.exposure > 8 * pixels.exposure.mean(where=pixels.exposure > 0))
-        odd |= pixels.background > 8 * abs(pixels.counts).mean(dtype=float) + 8
-    return pixels.without(odd) if odd.any() else pixels
-
-
-def _difference(pixels: Pixels) -> Curve | None:
-    """The curve against the next frame of a stack or plane of a volume, if that is a repeat."""
-    if pixels.counts.ndim == 3 and len(pixels.counts) > 1:
-        pixels = pixels.part(np.s_[1:]).beside(pixels.part(np.s_[:-1]))
-    if not any(pixels.repeat.strides):
+def _fit_blocks(signals: Pixels, stack: Stack, *, temporal: bool = False) -> Noise | None:
+    """The line through the spectra of a sample of blocks, if any of them vary."""
+    cuts = plan_sample(stack, tuple(map(slice, stack.outer)), Options())
+    runs = [leave_out_defects(Pixels(*map(cut, signals)), None) for cut in cuts]
+    if (curve := measure_curve(runs, temporal=temporal)) is None:
         return None
-    if (missing := np.isnan(pixels.repeat) | (pixels.exposure == 0)).any():
-        pixels = pixels.without(missing)._replace(repeat=np.where(missing, 0, pixels.repeat))
-    return spatial_curve(pixels, repeated=True)
+    per_pixel, correlation = estimate_correlation(curve, temporal=temporal)
+    return fit_line(curve.mean, per_pixel * curve.power, curve.error, correlation)[0]
 
 
-def _lattice(pixels: Pixels) -> tuple[float, float]:
-    """The step and the base of values that are base + step·n. The step is 0 if there are none."""
-    ndim = pixels.counts.ndim
-    every = (slice(None, None, max(round((pixels.counts.size / 2**16) ** (1 / ndim)), 1)),) * ndim
-    sample = pixels.counts[every].ravel()
-    lit = np.flatnonzero(sample != 0)
-    values = sample[lit[:: lit.size // 1024 | 1]].astype(float)
-    whole = values == np.rint(values)
-    integral = whole.sum() >= 0.9 * whole.size  # the rest were interpolated over defects
-    dark = sample.size - lit.size > np.count_nonzero(pixels.exposure[every] == 0)
-    levels = np.unique(np.append(values[whole] if integral else values, [0] * int(dark)))
-    # Values that do not scatter, or are few, can share a divisor by chance.
-    changes = np.count_nonzero(sample[1:] != sample[:-1])
-    if lit.size < 20 or changes < lit.size / 4 or levels.size == 1:
-        return float(integral), 0.0
-    gaps = np.diff(levels)
-    steps = np.rint(gaps / gaps.min())
-    if 2 * levels.size <= values.size and np.all(abs(gaps / gaps.min() / steps - 1) < 0.01):
-        step = float(gaps.sum() / steps.sum())  # multiples of any factor, even rounded ones
-    elif integral:
-        step = float(np.gcd.reduce(gaps.astype(np.int64)))
-    else:
-        return 0.0, 0.0
-    share = levels[0] / step % 1
-    return step, step * share if 0.001 < share < 0.999 else 0.0
+def _compare_repeats(values: Floats, seen: Booleans) -> Floats:
+    """The mean, the variance and its relative error in each bin, from successive frames."""
+    usable = seen[1:] & seen[:-1]
+    changes, means = np.diff(values, axis=0)[usable], (values[1:] + values[:-1]) / 2
+    if not changes.any():
+        return np.zeros((3, 0))
+    # Pairs that were sorted by their own means would be sorted by their noise too, which biases the
+    # slope. So they are sorted by a prediction from the other frames and from their neighbours.
+    total = values.sum(axis=0)
+    around = (box_mean(total, side) * side**total.ndim - total for side in (3, 7))
+    table = np.stack([x[usable] for x in np.broadcast_arrays(total - 2 * means, *around, means)])
+    sample = table[:, :: changes.size // 2**16 | 1]
+    sample = np.minimum(sample, np.quantile(sample, 0.99, axis=1, keepdims=True))  # no hot pixels
+    moments = np.cov(sample, bias=True)
+    guide = np.linalg.lstsq(moments[:-1, :-1], moments[:-1, -1])[0] @ table[:-1]
+    bins, rows = sort_into_bins(guide, changes.size // 200), []
+    for own in (bins == i for i in range(bins.max() + 1)):
+        pair, change = np.nonzero(usable)[0][own], changes[own]
+        number = np.maximum(np.bincount(pair), 1)
+        kept = change**2 <= 30 * np.quantile(change**2, 0.995)  # not a cosmic ray
+        flicker = np.bincount(pair, change * kept) / number * (number > 50)
+        variance = np.mean((change - flicker[pair])[kept] ** 2) / 2
+        rows.append((table[-1, own][kept].mean(), variance, math.sqrt(3 / change.size)))
+    curve = np.transpose(rows)
+    return curve[:, curve[1] > 1e-20 * curve[0] ** 2]

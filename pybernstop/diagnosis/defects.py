@@ -1,101 +1,229 @@
-"""A mask of the pixels that do not measure the scene: hot, dead and flagged ones."""
+"""Pixels that do not measure the scene: flags, ceilings, blank borders, and hot or dead ones."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from pybernstop._checks import Booleans, Floats
-from pybernstop.diagnosis.ceilings import without_ceiling
-from pybernstop.diagnosis.variance import fit_line, spatial_curve
-from pybernstop.inputs.noise import COUNTS
-from pybernstop.inputs.pixels import as_pixels
-from pybernstop.inputs.preparation import Axes, prepare
-from pybernstop.model.smoothing import neighbours
+from pybernstop.inputs.noise import Noise
+from pybernstop.inputs.pixels import Pixels
+from pybernstop.model.likelihoods import TINY, Likelihood, count_deviance
+from pybernstop.model.smoothing import box_mean
 
-_SIGMAS = 5.5  # chance passes this in one pixel of fifty million
+_CHANCE = 30  # a deviance, or squared standard score, that one pixel in twenty million exceeds
+_RARE = 0.1  # at most this fraction of the pixels or lines of a working detector is defective
+_ABRUPT = 0.1  # optics put more than this fraction of a peak's excess into its neighbours
+_RUN = 7  # so many equal pixels in a row are part of a line or an area
 
 
-def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
-    """A `mask` of hot, dead and flagged pixels, from dark frames or from data.
+def leave_out_defects(pixels: Pixels, noise: Noise | None, *, image: bool = True) -> Pixels:
+    """The pixels without no-data values, flags and bad lines; the same object if there are none.
 
-    A pixel is hot or dead if its sum over the frames lies 5.5 standard deviations beyond all but
-    two of its neighbours, and more abruptly than a blurred spot would. That takes in single rows
-    and columns. A row or column without any counts, between lit ones, is dead. A pixel is flagged
-    if it is NaN, or at the ceiling of its counter, in most frames.
-
-    In data, a star or a line that is narrower than a pixel looks the same as a defect. Use dark
-    frames where there may be any.
-
-    Parameters
-    ----------
-    frames
-        One signal, or a stack of them from one detector. The mask has the shape of one.
-    axes
-        As for `reconstruct`.
-
-    Examples
-    --------
-    >>> dark = np.random.default_rng(0).poisson(0.1, (50, 32, 32))
-    >>> dark[:, 3, 4] += 2
-    >>> np.argwhere(find_defects(dark))
-    array([[3, 4]])
+    Saturated pixels are marked, but keep their values. A pile of zeros is a defect only if the
+    `noise` could not give it, or is not known yet. Only an `image` has lines and rims.
     """
-    data = prepare(frames, axes)
-    signals, stack = data.pixels(), data.stack
-    total, taken = np.zeros(stack.shape), np.zeros(stack.shape)
-    brightest = np.full(stack.shape, -math.inf)
-    for index in np.ndindex(stack.outer):
-        frame = without_ceiling(signals.part(index))
-        total += frame.counts * ~frame.ignored
-        taken += ~frame.ignored
-        np.maximum(brightest, frame.counts, out=brightest, where=~frame.ignored)
-    flagged = taken <= stack.count / 2
-    if flagged.all():
-        return data.label_signal(flagged)
-    if stack.count > 2:  # a cosmic ray strikes one frame
-        total, taken = total - np.where(flagged, 0, brightest), taken - 1
-    total *= taken.max() / np.maximum(taken, 1)
-    total[flagged] = np.median(total[~flagged])
-    return data.label_signal(flagged | _outliers(total) | _dead_lines(total * ~flagged))
+    values, seen = pixels.counts, pixels.exposure > 0
+    if values.dtype == bool or not seen.any():
+        return pixels
+    low, high = _find_no_data(values, seen), _find_ceiling(values, seen)
+    if noise is not None and not (np.any(noise.offset) or np.any(noise.read)):
+        low &= values != 0
+    lines, borders = np.zeros((2, *values.shape), bool)
+    for axis in (-1, -2) if image and values.ndim > 1 else ():
+        _mark_bad_lines(pixels, axis, lines, borders)
+    bad = (low | high | lines | borders) & seen
+    if not bad.any():
+        return pixels
+    saturated = image and _find_saturated(values, high) & ~lines & ~borders
+    blank = _keep_runs(bad & (values == 0) & ~lines)
+    return pixels.without(bad ^ saturated)._replace(ignored=pixels.ignored | bad, blank=blank)
 
 
-def _outliers(total: Floats) -> Booleans:
-    """Pixels that leap beyond their third highest neighbour, or their third lowest."""
-    from scipy.ndimage import median_filter, rank_filter
+def leave_out_sharp(pixels: Pixels, data: Likelihood, psf: Floats | None) -> Pixels:
+    """The pixels without those that are too unlike their neighbours to have come through a `psf`.
 
-    # Where nearly all neighbours are equal, the only variance to be fitted is the defects' own.
-    varies = np.mean(np.diff(total.ravel(), append=0) != 0) > 0.1
-    curve = spatial_curve(as_pixels(total)) if varies else None
-    noise = COUNTS if curve is None else fit_line(curve)[0]
-    # Anscombe's transform makes the noise 1, but a pattern of rows or columns may add to that.
-    level = 2 * np.sqrt(np.maximum(noise.variance(total) / noise.gain**2, 0) + 3 / 8)
-    spread = np.quantile(np.abs(level - median_filter(level, 5, mode="mirror")), 0.9) / 1.645
-    ring, rank = neighbours(total.ndim), 1 - 2 * min(total.ndim, 2)
-    found, corners = np.zeros(total.shape, bool), np.ix_(*[[0, -1]] * total.ndim)
-    for signed in level, -level:
-        # Mirrored, a slope at the border is a ridge; repeated, a corner outvotes its neighbours.
-        near = rank_filter(signed, rank, footprint=ring, mode="nearest")
-        near[corners] = rank_filter(signed, rank, footprint=ring, mode="mirror")[corners]
-        flank = near - rank_filter(
-            signed, 5**total.ndim // 4, 5, mode="mirror"
-        )  # of a blurred spot
-        leap = signed - near
-        if signed is not level:  # read noise has a longer lower tail than counts: undo the root
-            leap *= 1 + (total != 0) * leap / (2 * near)
-        found |= leap > np.maximum(_SIGMAS * max(spread, 1), 2 * flank)
+    `data` are the same pixels as counts. Without a PSF, the optics are taken to spread light by
+    about a pixel, so a narrower star is left out too.
+    """
+    abrupt, margin = _ABRUPT, 0
+    if psf is not None:  # the PSF may be too wide, so its own steepest fall is squared
+        core = psf > psf.max() / 2
+        near = _sort_neighbours(_windows(np.pad(psf, 1), 3, np.pad(core, 1)))
+        abrupt, margin = min(float(np.min(near[:, psf.ndim] / psf[core])) ** 2, _ABRUPT), 1
+    if not abrupt:
+        return pixels
+    blank = _find_blank_areas(data)
+    bad = blank | _find_outliers(data.only(~blank), abrupt, margin)
+    return pixels.without(bad)._replace(blank=pixels.blank | blank) if bad.any() else pixels
+
+
+def is_noisy(values: NDArray[Any]) -> bool:
+    """Whether successive values often differ, as those of a drawing without noise do not."""
+    return bool(4 * np.count_nonzero(values[1:] != values[:-1]) > np.count_nonzero(values))
+
+
+def _find_no_data(values: NDArray[Any], seen: Booleans) -> Booleans:
+    """Where the lowest value stands apart from the others, and is rare or forms lines and areas."""
+    lowest = values[seen].min()
+    # Some detectors mark their gaps with −1 and their faulty pixels with −2.
+    marks = seen & (values <= (-1 if lowest == -2 else lowest))
+    rest = values[seen & ~marks]
+    number, sample = np.count_nonzero(marks), np.sort(rest[:: rest.size // 4096 | 1]).astype(float)
+    steps = np.diff(np.unique(sample))
+    if not steps.size or not is_noisy(rest):
+        return marks & False
+    gap = float(rest.min()) - float(lowest)
+    if gap > 4 * (sample[sample.size // 100] - sample[0] + steps.min()):
+        if number < _RARE * rest.size:
+            return np.asarray(marks)
+    elif lowest >= 0 and gap <= 4 * steps.min():
+        return marks & False
+    ends = (np.count_nonzero(np.diff(marks, axis=a)) for a, n in enumerate(marks.shape) if n > 1)
+    return np.asarray(marks & (min(ends) * _RUN < 2 * min(number, rest.size)))
+
+
+def _find_ceiling(values: NDArray[Any], seen: Booleans) -> Booleans:
+    """Where the highest value is held by far more pixels than the values just below it.
+
+    A few equal pixels could be stars, unless their value is 2ⁿ − 1, which fills a counter.
+    """
+    top = float(values.max())
+    piled = seen & (values == top)
+    number, full = np.count_nonzero(piled), int(top) - (top >= 2**31 and values.dtype.kind == "f")
+    if number <= _RUN and (full & (full + 1) or top < 15 or top % 1):
+        return piled & False
+    rest = values[seen & ~piled]
+    levels = np.unique(rest[:: rest.size // 4096 | 1]).astype(float)
+    if levels.size < 2 or not is_noisy(rest):
+        return piled & False
+    span = (top - levels[0]) / 10  # the top tenth of the range tells how many to expect
+    step = np.diff(levels).min()
+    expected = (np.count_nonzero(rest >= top - span) + 1) * step / span
+    surprise = count_deviance(np.array(number), expected, math.inf)
+    return np.asarray(piled & (span > step and number > 2 * expected and surprise > _CHANCE / 2))
+
+
+def _find_saturated(values: NDArray[Any], piled: Booleans) -> Booleans:
+    """Those regions of `piled` whose rims are bright, or fall away outwards. The rest are flags."""
+    from scipy.ndimage import label
+
+    if not piled.any():
+        return piled
+    regions, _ = label(piled, np.ones((3,) * piled.ndim))
+    rim, beyond = _average_rings(regions, values / float(values.max()), np.ones(values.shape))
+    return np.asarray(piled & ((rim > 2 * _ABRUPT) | (rim - beyond > _ABRUPT**2))[regions])
+
+
+def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Booleans) -> None:
+    """Mark the rows or columns along `axis` that are stuck, or offset from both their neighbours.
+
+    Stuck ones at the edge of the frame are `borders`.
+    """
+    arrays = pixels.counts, pixels.exposure, pixels.background, pixels.offset, lines, borders
+    values, exposure, background, offset, lines, borders = (x.swapaxes(axis, -1) for x in arrays)
+    count, length = values.shape[-2:]
+    if min(count * _RARE, length / _CHANCE) < 1:
+        return
+    pairs = np.minimum(exposure[..., 1:], exposure[..., :-1])
+    changes = np.sum((values[..., 1:] != values[..., :-1]) & (pairs > 0), axis=-1)
+    pairs, live = pairs.sum(axis=-1), changes > 0
+    # A line is stuck if it never changes, while the nearest live lines on both sides often do.
+    before = np.maximum.accumulate(np.where(live, np.arange(count), -1), axis=-1)
+    after = np.minimum.accumulate(np.where(live, np.arange(count), count)[..., ::-1], axis=-1)
+    sides = np.stack([before, after[..., ::-1]])
+    outside = (sides < 0) | (sides == count)
+    rates = np.take_along_axis((changes / np.maximum(pairs, TINY))[None], sides % count, -1)
+    bad = ~live & (pairs * np.min(rates, 0, where=~outside, initial=1e30) > _CHANCE)
+    bad &= live.any(axis=-1, keepdims=True)
+
+    every = np.s_[..., :: max(length // (2 * _CHANCE), 1)]
+    light = values[every] - np.maximum(background[every], offset[every])
+    light = light / np.where(exposure[every] > 0, exposure[every], np.nan)
+    far, near, own, *other = (light[..., i : count - 4 + i, :] for i in range(5))
+    leap, flank = np.sum([2 * own - near - other[0], near + other[0] - far - other[1]], axis=-1)
+    beyond = (np.sign(leap)[..., None] * np.stack([own - near, own - other[0]]) > 0).all(axis=0)
+    bad[..., 2:-2] |= (beyond.mean(axis=-1) > 1 - _RARE) & (abs(flank) < _ABRUPT * abs(leap))
+
+    bad &= bad.mean(axis=-1, keepdims=True) <= _RARE
+    lines[bad & ~outside.any(axis=0)] = borders[bad & outside.any(axis=0)] = True
+
+
+def _find_blank_areas(data: Likelihood) -> Booleans:
+    """Runs of zeros whose rims are bright at once. Blurred light would rise gradually."""
+    from scipy.ndimage import label
+
+    regions, _ = label(_keep_runs((data.counts == 0) & (data.sensitivity > 0)))
+    weights = data.sensitivity / data.sensitivity.max()
+    rim, beyond = (
+        _average_rings(regions, data.counts, weights) if regions.any() else np.zeros((2, 1))
+    )
+    unlikely = _RUN * count_deviance(0 * rim, rim / 2, data.dispersion) > _CHANCE
+    return np.asarray((unlikely & (rim > 0.7 * beyond))[regions] & (regions > 0))
+
+
+def _find_outliers(data: Likelihood, abrupt: float, margin: float) -> Booleans:
+    """Pixels and small clusters that are far above or below their surroundings, with sharp edges.
+
+    An edge is sharp if a few neighbours of a pixel show less than the fraction `abrupt` of its
+    excess, even when they are given a `margin` of so many standard deviations.
+    """
+    from scipy.ndimage import binary_propagation
+
+    rates, seen, ndim = data.pointwise(), data.sensitivity > 0, data.counts.ndim
+    level = box_mean(rates * seen, 9) / np.maximum(box_mean(1.0 * seen, 9), 1e-3)
+    suspects = count_deviance(data.counts, data.mean(level), data.dispersion) > _CHANCE / 3
+    rates = np.where(seen, rates, level)
+    own, found = data[suspects], np.zeros(rates.shape, bool)
+    low, usual, high = np.quantile(_windows(rates, 9, suspects), [0.25, 0.5, 0.75], axis=1)
+    near = _sort_neighbours(_windows(rates, 3, suspects)) - usual[:, None]
+    excess = rates[suspects] - usual
+    scatter = np.sqrt(own.unit_variance(np.maximum(usual, data.typical)) / own.sensitivity)
+    for sign, quartile in (1, high), (-1, low):
+        outlying, edges = np.zeros((2, *rates.shape), bool)
+        expected = np.maximum(own.mean(quartile), 0.5)
+        far = count_deviance(own.counts, expected, data.dispersion) > _CHANCE
+        outlying[suspects] = far & (sign * (own.counts - expected) > 0)
+        ranked = sign * near[:, ::sign]
+        sharp = ranked[:, ndim] + margin * scatter < abrupt * sign * excess
+        edges[suspects] = sharp & (2 * sign * excess > ranked[:, -1])
+        if (edges := edges & outlying).any():
+            found |= binary_propagation(edges, np.ones((3,) * ndim), outlying)
     return found
 
 
-def _dead_lines(total: Floats) -> Booleans:
-    """Rows and columns without counts, where the nearest others have too many for chance."""
-    found = np.zeros(total.shape, bool)
-    for axis in range(total.ndim * (total.ndim > 1)):
-        lit = np.count_nonzero(np.moveaxis(total, axis, 0).reshape(total.shape[axis], -1), axis=1)
-        if (live := np.flatnonzero(lit)).size:
-            after = np.searchsorted(live, np.arange(lit.size))
-            sides = lit[live.take([after - 1, after], mode="clip")].min(axis=0)
-            np.moveaxis(found, axis, 0)[(lit == 0) & (sides > _SIGMAS**2)] = True
-    return found
+def _windows(values: Floats, side: int, places: Booleans) -> Floats:
+    """A row for each of the `places`, with the values in a box of this `side` around it."""
+    boxes = sliding_window_view(np.pad(values, side // 2, "reflect"), (side,) * values.ndim)
+    return np.asarray(boxes[places].reshape(-1, side**values.ndim))
+
+
+def _sort_neighbours(windows: Floats) -> Floats:
+    """The values around the centre of each window, in rising order."""
+    return np.sort(np.delete(windows, windows.shape[1] // 2, axis=1), axis=1)
+
+
+def _keep_runs(marks: Booleans) -> Booleans:
+    """Those of the `marks` that lie in a run along any axis."""
+    from scipy.ndimage import grey_opening
+
+    sizes = 1 + (_RUN - 1) * np.eye(marks.ndim, dtype=int)
+    return np.asarray(np.any([grey_opening(marks, size, mode="constant") for size in sizes], 0))
+
+
+def _average_rings(regions: NDArray[Any], values: NDArray[Any], weights: Floats) -> Floats:
+    """Σ values/Σ weights over the first and the second ring of pixels around each region."""
+    from scipy.ndimage import maximum_filter
+
+    means, count = [], regions.max() + 1
+    for _ in range(2):
+        wider = maximum_filter(regions, 3)
+        ring = (regions == 0) & (wider > 0)
+        total, weight = (np.bincount(wider[ring], x[ring], count) for x in (values, weights))
+        means.append(total / np.maximum(weight, TINY))
+        regions = wider
+    return np.array(means)

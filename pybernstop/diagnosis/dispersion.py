@@ -96,7 +96,7 @@ def fit_dispersion(
     return found.dispersion
 
 
-def identified_dispersion(
+def identify_dispersion(
     likelihood: Likelihood, operator: Operator, rng: np.random.Generator
 ) -> float:
     """r, as far as `operator` separates it from the scene; otherwise infinity."""

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.methods.sharpening import Signal, sky_around_stars
+from pybernstop.methods.sharpening import Signal, denoised, importance_under_blur, sky_around_stars
 from pybernstop.model.arrays import dot
 from pybernstop.model.convolution import Convolution
 from pybernstop.model.likelihoods import TINY
+from pybernstop.model.observation import Model
 from pybernstop.model.psf import narrowed, without_floor
 
 _STEP = 0.85  # from one width to the next
@@ -42,6 +43,16 @@ class _Fit(NamedTuple):
     def lead(self, other: _Fit) -> float:
         """Both must agree, since the prior smooths away the faint rings around a star."""
         return min(other.of_signal - self.of_signal, other.of_counts - self.of_counts)
+
+
+def check_psf(model: Model, workers: int) -> tuple[Floats, str]:
+    """The PSF that the data of this `model` allow, and what was changed in its own."""
+    assert isinstance(model.operator, Convolution)
+    if not model.likelihood.counts.any():
+        return model.operator.psf, ""
+    mean, variance = denoised(model.likelihood, workers)
+    signal = Signal(model.likelihood, mean)
+    return allowed_psf(model.operator, signal, variance, importance_under_blur(model))
 
 
 def allowed_psf(

@@ -109,17 +109,6 @@ class Stack:
         array = np.asarray(signals, dtype).reshape(self.outer + self.shape)
         return np.ascontiguousarray(array.transpose(np.argsort(self.order)))
 
-    @property
-    def series(self) -> int:
-        """The outer axis along which signals may be repeats: the first that has several."""
-        return int(np.argmax(np.greater(self.outer, 1)))
-
-    def neighbour(self, index: tuple[int, ...]) -> tuple[int, ...]:
-        """The index of the next signal in the series or, for the last, of the one before."""
-        place = index[self.series]
-        place += 1 if place + 1 < self.outer[self.series] else -1
-        return (*index[: self.series], place, *index[self.series + 1 :])
-
     def map(
         self, function: Callable[[tuple[int, ...], int], Outcome], workers: int
     ) -> list[Outcome]:

@@ -26,6 +26,9 @@ class Noise:
         The mean value without light.
     read
         The standard deviation without light, in the data's units.
+    correlation
+        The variance of a sum over many neighbouring pixels, divided by the sum of their variances.
+        It is 1 for independent pixels, and more behind a slow amplifier or after interpolation.
 
     Examples
     --------
@@ -36,12 +39,14 @@ class Noise:
     gain: Any = 1.0
     offset: Any = 0.0
     read: Any = 0.0
+    correlation: Any = 1.0
 
     def __post_init__(self) -> None:
-        gain, offset, read = (as_finite(name, value) for name, value in self.items())
+        gain, _, read, correlation = arrays = [as_finite(*item) for item in self.items()]
         require("gain", gain, gain > 0, "positive")
         require("read", read, read >= 0, "non-negative")
-        for (name, given), value in zip(self.items(), (gain, offset, read), strict=True):
+        require("correlation", correlation, correlation > 0, "positive")
+        for (name, given), value in zip(self.items(), arrays, strict=True):
             if not (value.ndim and hasattr(given, "dims")):  # a map keeps the names of its axes
                 object.__setattr__(self, name, value if value.ndim else float(value))
 
@@ -54,7 +59,8 @@ class Noise:
         return hash(tuple(float(np.max(value)) for _, value in self.items()))
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {np.mean(value):.4g}" for name, value in self.items())
+        shown = self.items()[: 3 + bool(np.any(self.correlation != 1))]
+        return ", ".join(f"{name} {np.mean(value):.4g}" for name, value in shown)
 
     def items(self) -> list[tuple[str, Any]]:
         """The name and the value of each parameter."""
@@ -65,7 +71,7 @@ class Noise:
         return {name: "map" if np.ndim(value) else value for name, value in self.items()}
 
     def variance(self, mean: Any) -> Any:
-        """The variance of values that have this `mean`."""
+        """The variance of one pixel that has this `mean`."""
         return self.gain * (mean - self.offset) + self.read**2
 
 

@@ -27,8 +27,9 @@ from pybernstop.inputs.noise import COUNTS, Noise
 class Pixels(NamedTuple):
     """Checked arrays of one shape. An ignored pixel has no counts and no exposure (or trials).
 
-    `gain`, `offset` and `read` are those of the `Noise`. `repeat` is the next frame of a stack, and
-    NaN where there is none.
+    `gain`, `offset` and `read` describe independent pixels whose large sums have the variance that
+    the `Noise` gives them, so they include its correlation. `blank` pixels are ignored ones that
+    lie outside the picture, and stay 0 in the image.
     """
 
     counts: NDArray[Any]
@@ -38,7 +39,7 @@ class Pixels(NamedTuple):
     gain: Floats
     offset: Floats
     read: Floats
-    repeat: NDArray[Any]
+    blank: Booleans
 
     @property
     def saturated(self) -> Booleans:
@@ -55,19 +56,12 @@ class Pixels(NamedTuple):
         counts, exposure = self.counts * ~left_out, self.exposure * ~left_out
         return self._replace(counts=counts, exposure=exposure, ignored=self.ignored | left_out)
 
-    def beside(self, other: Pixels) -> Pixels:
-        """With the `other` frame as their `repeat`, where it was taken in the same way."""
-        unlike = (other.exposure != self.exposure) | (other.background != self.background)
-        repeat = np.where(unlike, np.nan, other.counts) if unlike.any() else other.counts
-        return self._replace(repeat=repeat)
-
     def with_noise(self, noise: Noise) -> Pixels:
-        """With those parameters of the `noise` that are single numbers. Maps came with the rest."""
-        if noise is COUNTS:
+        """With this `noise`. One that has maps was given to `as_pixels`, and is there already."""
+        if noise is COUNTS or any(np.ndim(value) for _, value in noise.items()):
             return self
-        numbers = {name: value for name, value in noise.items() if not np.ndim(value)}
-        shape = self.counts.shape
-        return self._replace(**{name: np.broadcast_to(x, shape) for name, x in numbers.items()})
+        gain, offset, read = _fold_correlation(self.counts.shape, **dict(noise.items()))
+        return self._replace(gain=gain, offset=offset, read=read)
 
 
 def as_pixels(
@@ -79,6 +73,7 @@ def as_pixels(
     gain: ArrayLike = 1.0,
     offset: ArrayLike = 0.0,
     read: ArrayLike = 0.0,
+    correlation: ArrayLike = 1.0,
 ) -> Pixels:
     """Check everything that is given pixel by pixel, naming the first value that is wrong."""
     values = as_real("counts", counts)
@@ -96,7 +91,7 @@ def as_pixels(
         require(name, array, array >= 0, "non-negative")
         return broadcast(name, array, shape)
 
-    zero, one, nothing = (np.broadcast_to(value, shape) for value in (0.0, 1.0, np.nan))
+    zero, one, nothing = (np.broadcast_to(value, shape) for value in (0.0, 1.0, False))
     stray = rates("background", background, ignored if np.ndim(background) else np.asarray(False))
     left_out = np.broadcast_to(ignored, shape)
     if trials is not None:
@@ -113,9 +108,17 @@ def as_pixels(
         possible = (lit > 0) | (stray > 0) | (values == 0) | np.any(offset) | np.any(read)
         require("counts", values, possible, "0 where there is no exposure, unless masked")
         values = values * (lit > 0)
-    noise = {"gain": gain, "offset": offset, "read": read}
-    gain, offset, read = (broadcast(name, np.asarray(x), shape) for name, x in noise.items())
-    return Pixels(values, lit, stray, left_out, gain, offset, read, nothing)
+    noise = _fold_correlation(shape, gain=gain, offset=offset, read=read, correlation=correlation)
+    return Pixels(values, lit, stray, left_out, *noise, nothing)
+
+
+def _fold_correlation(shape: tuple[int, ...], **noise: Any) -> tuple[Floats, Floats, Floats]:
+    """The `gain`, `offset` and `read` of `Pixels` that have this `shape`."""
+    for name, values in noise.items():
+        broadcast(name, np.asarray(values), shape)
+    gain, offset, read, correlation = map(np.asarray, noise.values())
+    gain, read = (np.broadcast_to(x, shape) for x in (gain * correlation, read * correlation**0.5))
+    return gain, np.broadcast_to(offset, shape), read
 
 
 def require_counts(values: NDArray[Any]) -> None:

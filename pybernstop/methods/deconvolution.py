@@ -49,8 +49,10 @@ def choose_deconvolution(
         return _PRIOR_ALONE
     if len(model.operator.shape) == 1:
         return choose_blend(_LINES, model, rng, control)
-    assert model.denoised is not None
-    signal, importance = Signal(data, model.denoised[0]), importance_under_blur(model)
+    signal, importance = (
+        Signal(data, denoised(data, control.workers).mean),
+        importance_under_blur(model),
+    )
     folds = make_folds(replace(model, importance=importance), rng, most=1)
     if not folds or min(np.count_nonzero(importance * data.exposure), data.counts.sum()) < _FEW:
         return _PRIOR_ALONE
@@ -64,12 +66,11 @@ def fit_deconvolution(model: Model, choice: Choice, control: Control) -> Fit:
     """The learned prior's image, mixed with the others that were chosen."""
     data, operator, workers = model.likelihood, model.operator, control.workers
     assert operator.psf is not None
-    assert model.denoised is not None
     if not data.counts.any():
         return Fit(np.zeros(operator.shape))
     if len(operator.shape) == 1 and "learned" not in choice.mixture:
         return fit_blend(_LINES, model, choice, control)
-    mean = model.denoised[0]
+    mean = denoised(data, workers).mean
     if model.saturated is not None:
         data = _unclipped(data, operator, mean, model.saturated)
         mean = denoised(data, workers).mean

@@ -51,9 +51,8 @@ def importance_under_blur(model: Model) -> Floats:
     """Each pixel's importance, but 0 near the edges and near pixels that were left out."""
     from scipy.ndimage import maximum_filter
 
-    assert model.ignored is not None
     assert model.operator.psf is not None
-    spoilt = model.ignored if model.saturated is None else model.ignored | (model.saturated > 0)
+    spoilt = model.likelihood.sensitivity == 0
     # Light from outside spoils the edges too, but two thirds of each side are always kept.
     sides = np.minimum(box_around(model.operator.psf, 2), np.array(spoilt.shape) // 6 * 2 + 1)
     return np.asarray(~maximum_filter(spoilt, sides, mode="constant", cval=True) * model.importance)

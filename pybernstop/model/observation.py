@@ -9,10 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pybernstop._checks import (
-    Booleans,
-    Floats,
-)
+from pybernstop._checks import Floats
 from pybernstop.inputs.pixels import Pixels, are_counts
 from pybernstop.model.binning import sum_blocks
 from pybernstop.model.counting import remove_negatives, round_keeping_sums
@@ -27,7 +24,6 @@ class Model:
     In an excerpt, `importance` is how many of the signal's pixels each of its own stands for.
     Under a blur, saturated pixels have no exposure, and `saturated` is the least that the signal
     can be there, and 0 elsewhere. Without one they stay, since nothing else tells their brightness.
-    The check of a PSF adds the pixels that it `ignored`, and the `denoised` mean and variance.
     """
 
     likelihood: Likelihood
@@ -36,8 +32,6 @@ class Model:
     importance: float | Floats = 1.0
     floor: float | Floats = 0.0
     saturated: Floats | None = None
-    ignored: Booleans | None = None
-    denoised: tuple[Floats, Floats] | None = None
 
 
 def observe(

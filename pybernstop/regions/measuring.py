@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._warnings import warn
-from pybernstop.diagnosis.calibration import examine
-from pybernstop.diagnosis.ceilings import without_ceiling
-from pybernstop.diagnosis.verdict import Diagnosis
+from pybernstop.diagnosis.defects import leave_out_defects
+from pybernstop.diagnosis.examining import diagnose_signals
+from pybernstop.estimation import Options
 from pybernstop.inputs.labels import match_labels
 from pybernstop.inputs.noise import COUNTS, Noise, as_noise
 from pybernstop.inputs.pixels import as_dispersion
@@ -73,18 +73,14 @@ def measure(
     numbered, axes = match_labels(labels, counts)
     data = prepare(counts, axes, noise=given, exposure=exposure, background=background, mask=mask)
     pixels, stack, count = data.pixels(), data.stack, int(numbered.max())
-    signals = []
+    findings, signals = diagnose_signals(pixels, stack, Options(noise=given, dispersion=r)), []
     for index in np.ndindex(stack.outer):
-        own, found = without_ceiling(pixels.part(index)), Diagnosis(given or COUNTS, r or math.inf)
+        # Where the excess variance is in doubt, the wider interval is the safer.
+        found = replace(findings[index], **findings[index].alternative)
+        own = leave_out_defects(pixels.part(index), found.noise)
         own_labels = stack.split(numbered)[index]
         if (saturated := own_labels[own.saturated & (own_labels > 0)]).size:
             warn(f"means are too low where pixels are saturated, as in region {saturated[0]}")
-        if given is None:
-            if stack.count > 1:
-                own = own.beside(pixels.part(stack.neighbour(index)))
-            found = examine(own, r)
-            if r is None or "noise" in (found.alternative or {}):
-                found = found._replace(**found.alternative or {})  # the wider interval is the safer
         regions = estimate_means(
             own.with_noise(found.noise), own_labels, count, dispersion=found.dispersion
         )

@@ -5,7 +5,7 @@ from cameras import CAMERAS, decibels, expose
 from scenes import X, Y, cells
 
 import pybernstop as bs
-from pybernstop.diagnosis.ceilings import without_ceiling
+from pybernstop.diagnosis.defects import leave_out_defects
 from pybernstop.inputs.pixels import as_pixels
 
 COUNTS = np.random.default_rng(1).poisson(3 * cells())
@@ -58,13 +58,15 @@ def test_a_scene_just_under_the_ceiling_is_not_speckled():
 
 
 def at_ceiling(values):
-    return without_ceiling(as_pixels(values)).ignored.any()
+    return leave_out_defects(as_pixels(values), bs.Noise()).ignored.any()
 
 
 @pytest.mark.parametrize("gain", [1, 16])
 def test_a_gap_in_a_frame_with_few_counts(gain):
     counts = gain * np.random.default_rng(0).poisson(0.01, X.shape)
-    assert np.array_equal(without_ceiling(as_pixels(np.where(GAP, 65535, counts))).ignored, GAP)
+    assert np.array_equal(
+        leave_out_defects(as_pixels(np.where(GAP, 65535, counts)), bs.Noise()).ignored, GAP
+    )
 
 
 def test_values_that_merely_reach_a_ceiling_are_kept():

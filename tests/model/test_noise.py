@@ -118,7 +118,12 @@ def test_maps_weigh_each_pixel_by_its_own_noise():
     mapped = bs.reconstruct(frame, noise=noise, **model)
     even = bs.reconstruct(frame, noise=bs.Noise(2, 100, 2), **model)
     assert decibels(mapped.image, even.image, 2 * cells()) > 3
-    assert mapped.summary()["noise"] == dict.fromkeys(["gain", "offset", "read"], "map")
+    assert mapped.summary()["noise"] == {
+        "gain": "map",
+        "offset": "map",
+        "read": "map",
+        "correlation": 1,
+    }
     with_pattern = bs.reconstruct(frame, noise=noise).image
     assert error((with_pattern - noise.offset) / 2, 2 * cells()) < 1.3 * error(
         mapped.image, 2 * cells()

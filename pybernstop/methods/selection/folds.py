@@ -8,13 +8,13 @@ from itertools import islice
 
 import numpy as np
 
-from pybernstop._checks import Booleans, Floats
+from pybernstop._checks import Floats
 from pybernstop.methods.selection.splitting import PARTS, splits
 from pybernstop.model.arrays import dot
 from pybernstop.model.likelihoods import TINY, Likelihood
 from pybernstop.model.observation import Model
 from pybernstop.model.operators import Operator
-from pybernstop.model.smoothing import filtered, mean_where_seen, neighbours
+from pybernstop.model.smoothing import filtered, mean_where_seen
 
 _LEAST_POWER = 0.1  # detail that keeps less of its power under the blur is not fully restored
 _ENOUGH_PIXELS = 70_000  # so many held-out pixels choose a weight to a few hundredths of a dB
@@ -64,8 +64,6 @@ def make_folds(
     """
     data, operator = model.likelihood, model.operator
     weight = model.importance / mean_where_seen(data.sensitivity, 7)
-    if operator.psf is not None:
-        weight = weight * _clear_of_hot_pixels(data, operator.psf)
     scarce = data.counts.mean() < 1 or data.counts.size < 1000
     count = min(-(-_ENOUGH_PIXELS // data.counts.size), PARTS if scarce else 3, most)
     folds, usable = [], (parts for parts in splits(data, rng, workers) if parts[0].exposure.any())
@@ -73,17 +71,3 @@ def make_folds(
         target = (held.counts - held.baseline) / np.maximum(held.sensitivity, TINY)
         folds.append(Fold(training, operator, target, np.sqrt(weight * held.sensitivity)))
     return folds
-
-
-def _clear_of_hot_pixels(data: Likelihood, psf: Floats) -> Booleans:
-    """Away from counts that stand further above their neighbours than the PSF could make them.
-
-    No setting can predict such a pixel, yet its error would outweigh all the others.
-    """
-    from scipy.ndimage import convolve, maximum_filter
-
-    ring = 1.0 * neighbours(psf.ndim)
-    sharpest = np.max(psf / np.maximum(convolve(psf, ring, mode="constant"), 1e-9))
-    around = convolve(data.counts, ring, mode="mirror")
-    hot = data.counts > 30 * (1 + sharpest) * (around / ring.sum() + 1)
-    return ~maximum_filter(hot, [2 * length + 1 for length in psf.shape])

@@ -1,0 +1,178 @@
+"""Diagnosing a data set once: its bad pixels, then its noise and dispersion, then its PSF.
+
+Each channel is judged from a sample that depends only on the shape of the data, so arrays in memory
+and Dask arrays give the same findings.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pybernstop._checks import Floats
+from pybernstop._warnings import warn
+from pybernstop.diagnosis.defects import leave_out_defects, leave_out_sharp
+from pybernstop.diagnosis.dispersion import identify_dispersion
+from pybernstop.diagnosis.findings import Diagnosis
+from pybernstop.diagnosis.psf import check_psf
+from pybernstop.diagnosis.variance import disagree, identify_noise
+from pybernstop.estimation import Options, build_model, draw_excerpt
+from pybernstop.inputs.axes import UNKNOWN, Stack
+from pybernstop.inputs.noise import COUNTS
+from pybernstop.inputs.pixels import Pixels, require_counts
+
+_RUN = 3  # successive frames, whose second difference cancels a scene that changes steadily
+_SIDE, _STRIP = 512, 32  # a larger frame is sampled in strips
+
+
+def diagnose_signals(signals: Pixels, stack: Stack, options: Options) -> NDArray[np.object_]:
+    """The diagnosis of each signal. Those of one channel share one, unless they disagree."""
+    found = np.empty(stack.outer, object)
+    for channel, middle in list_channels(stack):
+        runs = [Pixels(*(cut(x) for x in signals)) for cut in plan_sample(stack, channel, options)]
+        shared = diagnose_noise(runs, options, may_differ(stack))
+        if shared is not None and not (options.psf is None and options.matrix is None):
+            excerpt = draw_excerpt(screen_flags(signals.part(middle), options), options)
+            shared = diagnose_optics(*excerpt, shared, options)
+        found[channel] = shared
+    for index in np.ndindex(stack.outer):
+        found[index] = found[index] or diagnose_alone(signals.part(index), options)
+    return found
+
+
+def diagnose_alone(pixels: Pixels, options: Options) -> Diagnosis:
+    """The diagnosis of one signal that shares none with others."""
+    shape = pixels.counts.shape
+    found: Diagnosis = diagnose_signals(pixels, Stack(shape, range(len(shape))), options).item()
+    return found
+
+
+def list_channels(stack: Stack) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:
+    """For each channel, an index into ``stack.outer`` of all its signals, and of the middle one."""
+    axes = list(zip(stack.outer_letters, stack.outer, strict=True))
+    for place in np.ndindex(*(n if letter in "CH" else 1 for letter, n in axes)):
+        channel = [i if a in "CH" else slice(n) for i, (a, n) in zip(place, axes, strict=True)]
+        yield tuple(channel), tuple(i if isinstance(i, int) else i.stop // 2 for i in channel)
+
+
+def may_differ(stack: Stack) -> bool:
+    """Whether an axis without a name could hold channels."""
+    return any(
+        a == UNKNOWN and n > 1 for a, n in zip(stack.outer_letters, stack.outer, strict=True)
+    )
+
+
+def plan_sample(stack: Stack, channel: tuple[Any, ...], options: Options) -> list[Any]:
+    """Functions that each cut a run of frames of one `channel` from a split array, lazy or not.
+
+    There are none if the noise is not to be estimated.
+    """
+    if options.noise is not None or options.method != "auto":
+        return []
+    axes = [*channel, *map(slice, stack.shape[:-2])]
+    lengths = [i.stop if isinstance(i, slice) else 1 for i in axes]
+    series = next((axis for axis, length in enumerate(lengths) if length > 1), None)
+    height, width = (1, *stack.shape)[-2:]
+    most = min(max(2**16 // (height * width), 4), 32)
+    count = min(most, -(-math.prod(lengths) // _RUN))
+    rows, columns = _choose_strips(height, width), _choose_strips(width, height)
+
+    def cut(run: int, values: Any) -> Any:
+        index = [run % i.stop if isinstance(i, slice) else i for i in axes]
+        if series is not None:
+            start = max(lengths[series] - _RUN, 0) * run // max(count - 1, 1)
+            index[series] = slice(start, start + _RUN)
+        frames = values[tuple(index)].reshape(-1, height, width)
+        return frames[:, rows][:, :, columns]
+
+    return [lambda values, run=run: cut(run, values) for run in range(count)]
+
+
+def _choose_strips(length: int, other: int) -> Any:
+    """An index of evenly spread strips along one axis of a frame, or of all of it."""
+    count = _SIDE**2 // min(other, _SIDE) // _STRIP
+    if length <= count * _STRIP:
+        return slice(None)
+    starts = np.linspace(0, length - _STRIP, count).astype(int)
+    return np.add.outer(starts, np.arange(_STRIP)).ravel()
+
+
+def diagnose_noise(runs: Sequence[Pixels], options: Options, unsure: bool) -> Diagnosis | None:
+    """The noise of a channel, from its sample. If `unsure`, None where the frames disagree."""
+    if not runs:
+        return Diagnosis(options.noise or COUNTS, options.dispersion or math.inf)
+    runs = [leave_out_defects(run, None, image=options.matrix is None) for run in runs]
+    if options.matrix is not None:  # neighbouring measurements need not agree, if they are counts
+        return identify_noise(runs, options.dispersion, image=False)
+    return None if unsure and disagree(runs) else identify_noise(runs, options.dispersion)
+
+
+def diagnose_optics(
+    pixels: Pixels, importance: float | Floats, found: Diagnosis, options: Options
+) -> Diagnosis:
+    """Add what a PSF or an operator shows of the dispersion, and the PSF that the data allow.
+
+    The `pixels` and their `importance` are the excerpt of one signal.
+    """
+    found = replace(found, psf=options.psf)
+    # The long tail of an amplifier's noise would pass for dispersion.
+    if options.dispersion is None and not (np.any(found.noise.offset) or np.any(found.noise.read)):
+        model = build_model(pixels, replace(options, noise=found.noise))
+        rng = np.random.default_rng(options.seed)
+        if (r := identify_dispersion(model.likelihood, model.operator, rng)) < math.inf:
+            found = replace(found, dispersion=r, alternative={})
+    if options.method != "auto" or options.psf is None:
+        return found
+    settings = apply_findings(found, options)
+    model = build_model(screen_pixels(pixels, settings), settings)
+    psf, change = check_psf(replace(model, importance=importance), options.control.workers)
+    return replace(found, psf=psf, psf_change=change)
+
+
+def apply_findings(found: Diagnosis, options: Options) -> Options:
+    """The options, with all that was left to "auto" about the detector and the PSF filled in."""
+    names = "noise", "dispersion", "psf", "psf_change", "alternative"
+    return replace(options, **{name: getattr(found, name) for name in names})
+
+
+def screen_flags(pixels: Pixels, options: Options) -> Pixels:
+    """The pixels without the defects that can be told before the noise is known."""
+    if options.method == "auto" and not options.binomial:
+        return leave_out_defects(pixels, options.noise or COUNTS, image=options.matrix is None)
+    if options.noise is None:
+        require_counts(pixels.counts)
+    return pixels
+
+
+def screen_pixels(pixels: Pixels, settings: Options) -> Pixels:
+    """The pixels without all their defects, given `settings` that hold the findings.
+
+    A named method fits every pixel, but under a PSF its weight is chosen on these: no weight can
+    predict a hot pixel, whose error would outweigh all the others.
+    """
+    pixels = screen_flags(pixels, settings)
+    if settings.psf is None or not pixels.exposure.any():
+        return pixels
+    data = build_model(pixels, replace(settings, psf=None)).likelihood
+    return leave_out_sharp(pixels, data.only(~pixels.ignored), settings.psf)
+
+
+def screen_and_warn(pixels: Pixels, found: Diagnosis, options: Options) -> Pixels:
+    """The pixels that the method is to fit, and a warning of all that the user should know."""
+    if options.method != "auto":
+        return screen_flags(pixels, options)
+    if (kept := screen_pixels(pixels, apply_findings(found, options))) is not pixels:
+        warn(
+            "pixels that are flagged, blank, hot, dead or at the ceiling of their counter were "
+            "left out: see result.ignored"
+        )
+    if found.psf_change:
+        warn(f"the psf was {found.psf_change}")
+    if found.doubt:
+        warn(found.doubt)
+    return kept
