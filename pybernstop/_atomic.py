@@ -37,7 +37,9 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         failure.errno = error.errno
         raise failure from error
     finally:
-        scratch.unlink(missing_ok=True)
+        if scratch.exists():
+            scratch.chmod(0o600)  # Windows does not delete a read-only file
+            scratch.unlink()
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
@@ -72,7 +72,19 @@ def thread_map(
     if workers == 1 or len(tasks) == 1:
         return [function(task) for task in tasks]
     with thread_pool(workers) as pool:
-        return list(pool.map(function, tasks))
+        futures = [pool.submit(function, task) for task in tasks]
+        try:
+            return [wait_for_result(future) for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
+
+
+def wait_for_result(future: Future[Outcome]) -> Outcome:
+    """Wait in short steps, because on Windows Ctrl-C takes effect only once a wait has ended."""
+    while not future.done():
+        wait([future], timeout=0.1)
+    return future.result()
 
 
 def thread_spans(kernel: Callable[[int, int], object], count: int, size: int, workers: int) -> None:

@@ -1,13 +1,13 @@
 """Awkward input at the front door."""
 
 import multiprocessing
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from stopping.interrupts import ctrl_c
 
 import pybernstop as bs
 
@@ -161,15 +161,11 @@ def test_threads_and_forked_processes_give_one_result():
             np.testing.assert_array_equal(result, expected)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("frames", [1, 3])
 def test_ctrl_c_ends_a_solve_that_would_never_end(frames):
     counts, before = np.tile(COUNTS, (frames, 10, 10)), threading.active_count()
-    timer = threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), ctrl_c():
         image(counts, psf=PSF, method="wavelet", weight=0.1, tol=1e-300, max_iter=10**9, workers=2)
-    timer.join()
     assert threading.active_count() == before
 
 

@@ -1,4 +1,3 @@
-import signal
 import threading
 from concurrent.futures import CancelledError
 from pathlib import Path
@@ -10,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from memory import traced
 from numpy.testing import assert_allclose, assert_array_equal
+from stopping.interrupts import press_ctrl_c
 
 from pybernstop._kernels.network import LAYERS
 from pybernstop._threads import thread_map
@@ -193,7 +193,6 @@ def test_working_memory_does_not_grow_with_the_length(shape, longer):
     assert peak(longer) - peak(shape) < 32 * (np.prod(longer) - np.prod(shape))
 
 
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 @pytest.mark.parametrize("workers", [1, 2])
 def test_ctrl_c_stops_it_before_the_end(workers, monkeypatch):
     streams = []
@@ -208,7 +207,7 @@ def test_ctrl_c_stops_it_before_the_end(workers, monkeypatch):
         def advance(self, worker):
             progressed = streams[0].advance(worker)
             if progressed and self.once.acquire(blocking=False):
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                press_ctrl_c()
             return progressed
 
     monkeypatch.setattr(network, "Stream", Watched)

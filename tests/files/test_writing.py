@@ -8,6 +8,7 @@ import pytest
 import xarray
 
 import pybernstop as bs
+from pybernstop._atomic import atomic_write
 
 COUNTS = np.array([[1, 2, 3], [4, 5, 6]])
 CALIBRATION = bs.Calibration("YX", {"X": (0.25, "µm"), "Y": (0.5, "µm")})
@@ -98,3 +99,10 @@ def test_the_calibration_of_an_npz_has_a_version(tmp_path):
     assert read() == CALIBRATION  # as 0.1.0 wrote it
     with pytest.raises(ValueError, match="newer pybernstop"):
         read(version=3)
+
+
+def test_a_failed_write_over_a_read_only_file_leaves_no_scratch_file(tmp_path):
+    (path := tmp_path / "a.npy").touch(0o444)
+    with pytest.raises(KeyboardInterrupt), atomic_write(path):
+        raise KeyboardInterrupt
+    assert os.listdir(tmp_path) == ["a.npy"]

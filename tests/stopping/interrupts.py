@@ -1,20 +1,22 @@
 """Pressing Ctrl-C in the middle of a call."""
 
 import signal
+import threading
 from contextlib import contextmanager
 
-import pytest
+
+def press_ctrl_c():
+    """Raise the signal in this thread. As on Windows, that wakes no other thread that waits."""
+    signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager
 def ctrl_c():
     """Interrupt the main thread half a second into the block."""
-    if not hasattr(signal, "setitimer"):
-        pytest.skip("needs interval timers")
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    timer = threading.Timer(0.5, press_ctrl_c)
+    timer.start()
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+        timer.cancel()
+        timer.join()

@@ -16,7 +16,7 @@ from stopping.trellis_oracles import (
 )
 
 import pybernstop as bs
-from pybernstop._threads import thread_pool
+from pybernstop._threads import thread_pool, wait_for_result
 from pybernstop.stopping import induction
 from pybernstop.stopping.induction import Extent, StoppingProblem
 
@@ -311,5 +311,5 @@ def test_a_sweep_can_be_interrupted():
 def test_a_sweep_in_a_worker_stops_with_its_caller():
     with pytest.raises(KeyboardInterrupt), ctrl_c(), thread_pool(1) as pool:  # noqa: PT012
         sweep = pool.submit(bs.Rule.from_threshold, bs.Beta(1, 1), 1e-11)
-        sweep.result()
+        wait_for_result(sweep)
     assert isinstance(sweep.exception(), CancelledError)
