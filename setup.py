@@ -1,34 +1,50 @@
 """Build the Cython kernels; everything else is declared in pyproject.toml."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import PlatformError
 
 CHECKED = os.environ.get("PYBERNSTOP_BOUNDS_CHECKS") == "1"
 
 # Nothing reads errno or the floating-point flags, and keeping them stops loops from vectorising.
-GCC_FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math"]
+FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math"]
 # gcc's unroll-and-jam turns sums held in registers back into scalar loops; clang ignores this.
-GCC_FLAGS += ["--param=unroll-jam-max-unroll=0"]
-MSVC_FLAGS = ["/O2", "/fp:precise"]
+FLAGS += ["--param=unroll-jam-max-unroll=0"]
 # Without fused multiply-adds every vector width gives the same bits. The learned prior's network is
 # little else, and needs them for its speed.
-FUSED = "pybernstop._kernels.network"
+FUSED = "network"
+# Windows is built by the clang in the ziglang package, because MSVC has no vector types and cannot
+# compile a function for several widths. Without a target, Zig would build for this processor only.
+ZIG_TARGETS = {"win-amd64": "x86_64-windows-gnu", "win-arm64": "aarch64-windows-gnu"}
 
 
 class BuildKernels(build_ext):
-    """Compile with flags that suit the compiler, and leave a copy in the checkout."""
+    """Compile with Zig on Windows, and leave a copy in the checkout."""
 
-    def build_extensions(self) -> None:
-        for extension in self.extensions:
-            flags = [*GCC_FLAGS, f"-ffp-contract={'fast' if extension.name == FUSED else 'off'}"]
-            msvc = self.compiler.compiler_type == "msvc"
-            extension.extra_compile_args = MSVC_FLAGS if msvc else flags
-        super().build_extensions()
+    def build_extension(self, extension: Extension) -> None:
+        if sys.platform != "win32":
+            super().build_extension(extension)
+            return
+        if self.plat_name not in ZIG_TARGETS:
+            raise PlatformError(f"pybernstop needs a 64-bit Python, but this is {self.plat_name}")
+        module = Path(self.get_ext_fullpath(extension.name))
+        module.parent.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-m", "ziglang", "cc", "-target", ZIG_TARGETS[self.plat_name]]
+        command += ["-shared", "-s", *extension.extra_compile_args]
+        command += [f"-D{name}={value}" for name, value in extension.define_macros]
+        command += [f"-I{folder}" for folder in self.include_dirs]
+        command += [*extension.sources, "src/cpu_features.c"]
+        command += [Path(sys.base_prefix, "libs", "python3.lib"), "-o", module]
+        # Nothing links against a kernel, so its import library stays out of the wheel.
+        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
+        command += [f"-Wl,--out-implib,{Path(self.build_temp, module.stem)}.lib"]
+        subprocess.run(command, check=True)
 
     def run(self) -> None:
         super().run()
@@ -40,8 +56,10 @@ kernels = [
     Extension(
         f"pybernstop._kernels.{source.stem}",
         [source.as_posix()],
-        define_macros=[("Py_LIMITED_API", "0x030B0000")],
-        libraries=[] if sys.platform == "win32" else ["m"],
+        # Cython's own CYTHON_INLINE has an attribute that clang refuses on cloned functions.
+        define_macros=[("Py_LIMITED_API", "0x030B0000"), ("CYTHON_INLINE", "inline")],
+        extra_compile_args=[*FLAGS, f"-ffp-contract={'fast' if source.stem == FUSED else 'off'}"],
+        libraries=["m"],
         py_limited_api=True,
     )
     for source in sorted(Path("src").glob("*.pyx"))

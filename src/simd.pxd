@@ -1,9 +1,11 @@
-# What lets one loop be compiled for every vector width, and chosen when the module loads.
-# The choice needs gcc and glibc's indirect functions; other builds use their baseline width.
+# What lets one loop be compiled for every vector width of x86-64, and chosen at run time.
+# On Linux the loader makes the choice, which needs glibc. On Windows and macOS, clang compiles a
+# function that makes it. Other builds use their baseline width, which on Arm is the only one.
 
 cdef extern from *:
     """
-    #if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
+    #if defined(__x86_64__) && __has_attribute(target_clones) && ( \
+        defined(__GLIBC__) || defined(_WIN32) || defined(__APPLE__))
     #define bs_cloned_void __attribute__((target_clones("avx512f", "avx2", "default"))) void
     #else
     #define bs_cloned_void void

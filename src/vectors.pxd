@@ -1,22 +1,15 @@
 # Explicit vectors of floats, for loops that must keep many sums in registers. A function over the
 # fused type `vector` is `inlined` into one function for each width, of which the caller picks one.
-# clang does this too. MSVC has no such types, and gets single floats.
+# These types and attributes need gcc or clang.
 
 cdef extern from *:
     """
-    #if defined(__GNUC__) || defined(__clang__)
     #define bs_vector(bytes) __attribute__((vector_size(bytes), aligned(4), may_alias))
     #define bs_inlined_void __attribute__((always_inline)) void
     #define bs_positive(x) ((__typeof__(x))((__typeof__((x) > 0))(x) & ((x) > 0)))
     #define bs_prefetch(address) __builtin_prefetch(address, 0, 2)
-    #else
-    #define bs_vector(bytes)
-    #define bs_inlined_void void
-    #define bs_positive(x) ((x) > 0 ? (x) : 0)
-    #define bs_prefetch(address)
-    #endif
 
-    #if defined(__x86_64__) && defined(__GNUC__)
+    #if defined(__x86_64__)
     #define bs_avx512_void __attribute__((target("avx512f,fma"), noinline)) void
     #define bs_avx2_void __attribute__((target("avx2,fma"), noinline)) void
     #define bs_has(feature) __builtin_cpu_supports(feature)

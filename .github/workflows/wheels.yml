@@ -9,6 +9,7 @@ permissions:
   contents: read
 
 jobs:
+  # No runner needs a compiler set up: on Windows the build installs its own, from ziglang.
   wheel:
     runs-on: ${{ matrix.os }}
     strategy:
