@@ -42,7 +42,7 @@ def write_imagej(stream: IO[bytes], values: NDArray[Any], calibration: Calibrati
     if stored.channels:
         metadata["Labels"] = [*stored.channels] * pixels.shape[0] * pixels.shape[1]
     if stored.colours:
-        metadata["LUTs"] = [np.frombuffer(table, np.uint8) for table in stored.colours]
+        metadata["LUTs"] = [np.frombuffer(t, np.uint8).reshape(3, 256) for t in stored.colours]
     x, y = (1 / steps[axis][0] if axis in steps else 1.0 for axis in "XY")
     # Without the axis S, tifffile would take a width of 1 for the samples of a pixel.
     imwrite(stream, pixels[..., None], imagej=True, resolution=(x, y), metadata=metadata)
