@@ -66,32 +66,31 @@ def reconstruct_lazily(data: Prepared, options: Options) -> Reconstruction:
     stack, given = data.stack, data.arrays
     options = replace(options, control=options.control.with_workers(1))  # Dask shares out the cores
     sampler, last = make_sampler(stack.shape, options), range(-len(stack.axes), 0)
-    cuts = _cuts(sampler) if sampler.needed else [(length,) for length in stack.shape]
+    cuts = _cuts(sampler)
     chunks = (*((1,) * length for length in stack.outer), *cuts)
     numbers = {name: value for name, value in given.items() if not np.ndim(value)}
     names = [name for name in given if name not in numbers]
     sources = [_as_dask(name, given[name], stack.whole) for name in names]
     read = partial(_pixels, numbers, names, len(stack.outer))
 
-    def split(arrays: Sequence[Any]) -> list[Any]:
-        return [da.moveaxis(da.broadcast_to(x, stack.whole), stack.axes, last) for x in arrays]
+    def tiles(margins: Sequence[int], after: Any = None) -> list[Any]:
+        return [_cut_tiles(values, stack, chunks, margins, after) for values in sources]
 
-    def tiles(arrays: Sequence[Any]) -> list[Any]:
-        return [values.rechunk(chunks) for values in split(arrays)]
-
-    excerpts = _excerpts(options, sampler, read, tiles(sources))
-    found = _diagnose(options, stack, partial(_pixels, numbers, names, 0), split(sources), excerpts)
+    bare, signals = [0] * len(cuts), [_split(values, stack) for values in sources]
+    excerpts = _excerpts(options, sampler, read, tiles(bare))
+    found = _diagnose(options, stack, partial(_pixels, numbers, names, 0), signals, excerpts)
     # Input that is read afresh, once what it waits for is done, need not all be held in memory.
     held = sum(values.nbytes for values in sources) <= _HELD_BYTES
     guessed = options.psf is not None or (options.method == "auto" and options.noise is None)
     if not sampler.needed:
-        later = tiles(sources if held or not guessed else bind(sources, found))
+        later = tiles(bare, None if held or not guessed else found)
         results = _boxes(partial(_whole, options, read), *later, found)
     else:
         whole_pass = known_settings(options) is None or (guessed and may_differ(stack))
         settings = _boxes(partial(_choose, options), found, *[excerpts] * whole_pass)
-        later = tiles(bind(sources, settings) if whole_pass or guessed else sources)
-        results = _mosaic(options, sampler, read, later, settings)
+        margins = _margins(options, cuts)
+        later = tiles(margins, settings if whole_pass or guessed else None)
+        results = _boxes(partial(_tile, options, read, cuts, margins), *later, settings)
 
     maps: dict[str, Any] = {}
     for name in MAPS if gives_errors(options) else set(MAPS) - {"error"}:
@@ -113,11 +112,61 @@ def _as_dask(name: str, values: Any, shape: tuple[int, ...]) -> Any:
 
 def _cuts(sampler: Sampler) -> list[tuple[int, ...]]:
     """The lengths of the tiles. Each starts on one of the sampler's tiles, and holds one."""
+    if not sampler.needed:
+        return [(length,) for length in sampler.shape]
     cuts = []
     for length, side in zip(sampler.shape, sampler.sides, strict=True):
         step = max(_LONGEST_TILE[len(sampler.shape)] // side, 1) * side
         cuts.append(tuple(np.diff([*range(0, length - side + 1, step), length]).tolist()))
     return cuts
+
+
+def _margins(options: Options, cuts: list[tuple[int, ...]]) -> list[int]:
+    """How far a tile reaches into its neighbours along each axis."""
+    ndim = len(cuts)
+    # Margins keep to the prior's grid, so that a tile's result is nearly that of the whole.
+    widths = (0,) * ndim if options.psf is None else options.psf.shape
+    grid = min(_OVERLAP[ndim], 32)
+    margins = [_OVERLAP[ndim] + -(-width // grid) * grid for width in widths]
+    return [min(m, *along) * (len(along) > 1) for m, along in zip(margins, cuts, strict=True)]
+
+
+def _split(values: Any, stack: Stack) -> Any:
+    """The array in the shape of the counts, with the axes of a signal last."""
+    return da.broadcast_to(values, stack.whole).transpose(stack.order)
+
+
+def _cut_tiles(
+    values: Any,
+    stack: Stack,
+    chunks: tuple[tuple[int, ...], ...],
+    margins: Sequence[int],
+    after: Any,
+) -> Any:
+    """An array with a block for each tile and its margins, read once `after` has been computed.
+
+    To cut tiles from chunks, Dask keeps whole rows or slabs of them in memory. So if the array is
+    still the one that `read` gave for a Zarr, each tile of a mosaic is read from that instead.
+    """
+    depth = [0] * len(stack.outer) + [*margins]
+    stored = values.dask.get(f"original-{values.name}")
+    mosaic = any(len(along) > 1 for along in chunks[len(stack.outer) :])
+    if not (mosaic and getattr(stored, "reads_any_region", False) and stored.shape == stack.whole):
+        tiles = _split(values if after is None else bind(values, after), stack).rechunk(chunks)
+        return da.overlap.overlap(tiles, tuple(depth), "none") if any(depth) else tiles
+    spans = []
+    for along, margin in zip(chunks, depth, strict=True):
+        edges = [0, *itertools.accumulate(along)]
+        pairs = itertools.pairwise(edges)
+        spans.append([slice(max(a - margin, 0), min(b + margin, edges[-1])) for a, b in pairs])
+
+    def read(block_id: tuple[int, ...]) -> Any:
+        region = (spans[place][block_id[place]] for place in np.argsort(stack.order))
+        return stored[*region].transpose(stack.order)
+
+    wide = tuple(tuple(span.stop - span.start for span in along) for along in spans)
+    tiles = da.map_blocks(read, chunks=wide, meta=values._meta, name=f"read-{uuid.uuid4().hex}")
+    return tiles if after is None else bind(tiles, after)
 
 
 def _excerpts(
@@ -165,26 +214,6 @@ def _diagnose_channel(
         pixels, importance = blocks[-1].item()
         found = diagnose_optics(pixels, importance, found, options)
     return _box(found, 1)
-
-
-def _mosaic(
-    options: Options,
-    sampler: Sampler,
-    read: Callable[..., Pixels],
-    arrays: list[Any],
-    settings: Any,
-) -> Any:
-    """The second pass, which fits each tile with its margins."""
-    ndim, cuts = len(sampler.shape), _cuts(sampler)
-    axes = range(settings.ndim - ndim, settings.ndim)
-    # Margins keep to the prior's grid, so that a tile's result is nearly that of the whole.
-    widths = (0,) * ndim if options.psf is None else options.psf.shape
-    grid = min(_OVERLAP[ndim], 32)
-    margins = [_OVERLAP[ndim] + -(-width // grid) * grid for width in widths]
-    margins = [min(margin, *along) for margin, along in zip(margins, cuts, strict=True)]
-    depth = {axis: m * (len(c) > 1) for axis, m, c in zip(axes, margins, cuts, strict=True)}
-    wide = (da.overlap.overlap(values, depth, "none") for values in arrays)
-    return _boxes(partial(_tile, options, read, cuts, margins), *wide, settings)
 
 
 def _boxes(function: Callable[..., Any], *arrays: Any) -> Any:

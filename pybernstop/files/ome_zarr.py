@@ -95,8 +95,8 @@ def _load(path: Path, node: Any, array: Any) -> Measurement:
     da = import_extra("dask.array", "zarr")
     chunks = da.core.normalize_chunks("auto", array.shape, _TASK_BYTES, array.dtype, array.chunks)
     chunks = [max(own[0] // side, 1) * side for own, side in zip(chunks, array.chunks, strict=True)]
-    read, meta = partial(_read_chunk, path.resolve()), np.empty((0,) * array.ndim, array.dtype)
-    values = da.from_array(array, chunks, name=False, getitem=read, meta=meta, inline_array=True)
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    values = da.from_array(_CheckedArray(path.resolve(), array), chunks, name=False, meta=meta)
     values, calibration = restore_axes(values, calibration, node.attrs.get("pybernstop", {}))
     return Measurement(values, None, calibration)
 
@@ -109,12 +109,22 @@ def _find_scale(owner: dict[str, Any], key: str = "coordinateTransformations") -
     return scale
 
 
-def _read_chunk(path: Path, array: Any, index: Any) -> NDArray[Any]:
-    _check_reachable(path)
-    try:
-        return np.asarray(array[index])
-    except Exception as error:  # each codec fails in its own way
-        raise ValueError(f"cannot read {path}: a chunk could not be decoded ({error})") from error
+class _CheckedArray:
+    """A Zarr array whose failures name its folder. Dask and `reconstruct` read regions of it."""
+
+    reads_any_region = True
+
+    def __init__(self, path: Path, array: Any):
+        self._path, self._array = path, array
+        self.shape, self.ndim, self.dtype = array.shape, array.ndim, array.dtype
+
+    def __getitem__(self, region: Any) -> NDArray[Any]:
+        _check_reachable(self._path)
+        try:
+            return np.asarray(self._array[region])
+        except Exception as error:  # each codec fails in its own way
+            cause = f"a chunk could not be decoded ({error})"
+            raise ValueError(f"cannot read {self._path}: {cause}") from error
 
 
 @contextmanager

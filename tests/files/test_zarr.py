@@ -13,6 +13,8 @@ import xarray
 import zarr
 
 import pybernstop as bs
+from pybernstop import tiling
+from pybernstop.methods.selection import excerpt
 
 COUNTS = np.random.default_rng(0).poisson(40, (3, 2, 6, 7)).astype(np.uint16)
 AXES = [
@@ -104,6 +106,20 @@ def test_a_plain_array_may_have_any_size(tmp_path):
     zarr.create_array(tmp_path / "a.zarr", shape=shape, dtype="u1", dimension_names=names)
     found = bs.read(tmp_path / "a.zarr")
     assert (found.values.shape, found.calibration.axes) == (shape, "CYX")
+
+
+def test_tiles_that_are_read_from_the_folder_are_those_that_dask_would_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr(excerpt, "_PIXELS", 1)  # so that a small image is a mosaic
+    monkeypatch.setitem(excerpt._SIDES, 2, (32, 32))
+    monkeypatch.setitem(tiling._LONGEST_TILE, 2, 128)
+    counts = np.random.default_rng(0).poisson(3, (200, 2, 300))
+    zarr.create_array(tmp_path / "a.zarr", data=counts, chunks=(70, 2, 300))
+    stored, options = bs.read(tmp_path / "a.zarr").values, {"method": "tv", "weight": 0.1}
+    options |= {"axes": (2, 0), "tol": 0.1, "rng": 0}
+    direct, cut = (bs.reconstruct(values, **options).image for values in (stored, stored + 0))
+    assert min(direct.numblocks) > 1
+    assert len(direct.dask) < len(cut.dask) / 2
+    np.testing.assert_array_equal(direct, cut)
 
 
 def test_a_damaged_chunk_or_a_lost_folder_is_not_read_as_zeros(tmp_path):
