@@ -4,13 +4,13 @@ import time
 import warnings
 
 import numpy as np
+from pybernstop.diagnosis.ceilings import without_ceiling
 from report import decibels, run, target
 from scenes import FURTHER, STANDARD, measured, picture
 from scipy import ndimage
 
 import pybernstop as bs
 from pybernstop.diagnosis.calibration import examine
-from pybernstop.diagnosis.ceilings import without_ceiling
 from pybernstop.inputs.pixels import as_pixels
 
 # Units for a photon, offset, read noise, the variance of the amplification, and whether digitised.

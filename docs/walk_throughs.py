@@ -35,7 +35,9 @@ def run_page(page):
 
 def list_pages():
     """The pages that save a figure.png, which the manual shows under the page's own name."""
-    return [page.stem for page in sorted(DOCS.glob("*.md")) if "figure.png" in page.read_text("utf-8")]
+    return [
+        page.stem for page in sorted(DOCS.glob("*.md")) if "figure.png" in page.read_text("utf-8")
+    ]
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def posterior(data: Likelihood, workers: int = 1, axis: int | None = None) -> Po
         offset = float(np.max(offset, where=seen, initial=0))
     if np.ndim(data.offset) and np.any(seen & (data.offset < offset * (1 - 1e-9))):
         lit = data.sensitivity > _UNLIT * data.sensitivity.max()
-        data = data.only(lit | (data.offset < 1e3 * data.typical))
+        data = data if lit.all() else data.only(lit | (data.offset < 1e3 * data.typical))
         mean, variance = _denoise_with_uneven_background(_rescale_overdispersed(data), workers)
     else:
         rescaled = _rescale_overdispersed(data)
@@ -128,25 +128,41 @@ def _denoise_with_uneven_background(data: Likelihood, workers: int) -> tuple[Flo
     where the offset is smooth they are the counts themselves. With the weights W that it chooses,
     the signal is u + W(g/t·(counts − mean(u)))/W(g/t·sensitivity).
     """
-    level = data.typical
-    sensitivity, total = data.sensitivity, level + data.offset
-    precision = sensitivity / total
-    around = box_mean(sensitivity, 5) / np.maximum(box_mean(precision, 5), TINY)
-    around = np.clip(around, level, total)
-    surplus = data.counts - data.mean(np.array(level))
-    sums = np.stack([sensitivity, surplus, sensitivity * data.baseline]) * (around / total)
-    exposure = around * sums[0]
-    curvature = data.curvature * total if np.any(data.curvature) else None
-    counts = np.maximum(exposure + sums[1], 0)
-    _, relative, means = denoise(counts, exposure, curvature, sums=sums, workers=workers)
-    assert means is not None
-    around = 1 / np.maximum(means[0], 1 / np.max(total))  # g, over the pixels that were averaged
-    change, baseline = means[1] * around, means[2] * around
+    level, largest = data.typical, data.typical + np.max(data.offset)
+    usual_sensitivity = np.average(
+        data.sensitivity, weights=data.sensitivity / (level + data.offset)
+    )
+    relative, means = _average_equalised(data, workers)
+    around = 1 / np.maximum(means[0], 1 / largest)  # g, over the pixels that were averaged
+    change, baseline = np.multiply(means[1:], around, out=means[1:])
 
     # Where there is hardly any exposure, as outside a beam, the rates are all background noise.
     # A Wiener filter returns the signal to u, unless the counts clearly show a source.
-    usual = level + baseline / np.average(sensitivity, weights=precision)  # g at a usual exposure
+    usual = level + baseline / usual_sensitivity  # g at a usual exposure
     noise = np.maximum(around**2 - usual**2, 0) * (relative + _BACKGROUND_ACCURACY**2)
     spread = np.maximum(change**2 - 9 * noise, (2 * usual) ** 2)
     kept = spread / (spread + noise)
     return level + kept * change, kept * np.maximum(relative * around**2, noise)
+
+
+def _average_equalised(data: Likelihood, workers: int) -> tuple[Floats, Floats]:
+    """The relative variance, and W of g/t times the sensitivity, the surplus and their baseline.
+
+    The prior's inputs are kept in single precision, and nothing else is kept while it runs.
+    """
+    level, sensitivity, total = data.typical, data.sensitivity, data.typical + data.offset
+    around = box_mean(sensitivity, 5) / np.maximum(box_mean(sensitivity / total, 5), TINY)
+    np.clip(around, level, total, out=around)
+    sums = np.empty((3, *total.shape), np.float32)
+    sums[0], sums[1] = (
+        sensitivity * around / total,
+        (data.counts - data.mean(np.array(level))) * around / total,
+    )
+    sums[2] = sums[0] * data.baseline
+    exposure = np.multiply(around, sums[0], dtype=np.float32)
+    curvature = np.float32(data.curvature * total) if np.any(data.curvature) else None
+    del around, total
+    counts = np.maximum(exposure + sums[1], 0)
+    _, relative, means = denoise(counts, exposure, curvature, sums=sums, workers=workers)
+    assert means is not None
+    return relative, means

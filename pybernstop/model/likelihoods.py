@@ -54,7 +54,7 @@ class Likelihood(ABC):
         """Negative for counts that vary less than Poisson counts do, and positive for more."""
         return 0.0
 
-    @cached_property
+    @property
     def offset(self) -> float | Floats:
         """The background in units of the signal: baseline/sensitivity."""
         if not np.ndim(self.baseline):
@@ -161,7 +161,7 @@ class Binomial(Likelihood):
     def curvature(self) -> float | Floats:
         return self.background - 1
 
-    @cached_property
+    @property
     def offset(self) -> float | Floats:
         return self.background / (1 - self.background)
 
@@ -245,7 +245,7 @@ class NegativeBinomial(Likelihood):
     def baseline(self) -> float | Floats:
         if not np.any(self.background):
             return 0.0
-        return pixelwise(lambda b, e: b * (e > 0), self.background, self.exposure)
+        return pixelwise(lambda b, e: b if e.all() else b * (e > 0), self.background, self.exposure)
 
     @cached_property
     def curvature(self) -> float | Floats:

@@ -103,4 +103,4 @@ def _compact(values: NDArray[Any]) -> float | Floats:
     first = float(values.flat[0])
     if not any(values.strides) or values.min() == values.max():
         return first
-    return np.array(values, np.float64, order="C")
+    return np.asarray(values, np.float64, order="C")
