@@ -14,3 +14,4 @@ autodoc_member_order = "bysource"
 autodoc_default_options = {"members": True}
 napoleon_google_docstring = napoleon_use_rtype = False
 napoleon_use_ivar = True
+napoleon_attr_annotations = False

@@ -31,8 +31,8 @@ def prox_tv(
 ) -> Floats:
     """The x that minimises F(x) = ½‖x − y‖² + weight·TV(x).
 
-    TV is anisotropic: the sum of |differences| between neighbours along each of the `axes`. A line
-    is solved exactly; an image or a volume iteratively, until the duality gap meets `tol`.
+    TV is anisotropic: the sum of the absolute differences between neighbours along the `axes`. A
+    line is solved exactly; an image or a volume iteratively, until the duality gap meets `tol`.
 
     Parameters
     ----------
