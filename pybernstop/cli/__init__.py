@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from typing import Any, NoReturn
 
@@ -16,6 +17,9 @@ class _Group(click.Group):
     """Ends every failure that a user can cause with one line and a non-zero exit."""
 
     def main(self, *args: Any, **options: Any) -> NoReturn:
+        # On Windows, redirected output has a code page that lacks most characters of file names.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             status = super().main(*args, **{**options, "standalone_mode": False})
         except click.exceptions.NoArgsIsHelpError as error:

@@ -11,9 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
+from links import symlink_or_skip
 from PIL import Image
 
 import pybernstop as bs
+from pybernstop.cli import main
 
 QUICK = "--method tv --weight 1"
 
@@ -89,8 +92,9 @@ def test_a_failure_is_one_line_and_changes_nothing(run, line, status, cause):
 )
 def test_no_output_replaces_an_input(run, line):
     os.mkdir("sub")
-    os.symlink("..", "sub/up")
-    os.symlink("counts.npy", "soft.npy")
+    for name, target in {"sub/up": "..", "soft.npy": "counts.npy"}.items():
+        if name in line:
+            symlink_or_skip(target, name)
     os.link("counts.npy", "hard.npy")
     np.savez("pair.npz", counts=1, trials=50)
     Image.new("L", (4, 4)).save("counts.png")
@@ -101,8 +105,16 @@ def test_no_output_replaces_an_input(run, line):
 
 
 def test_two_outputs_cannot_be_one_file(run):
-    os.symlink("x.tif", "x.png")
+    symlink_or_skip("x.tif", "x.png")
     assert "one file" in run("reconstruct counts.npy -o x.tif --plot x.png", 1).stderr
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(run):
+    np.save("λ.npy", np.load("counts.npy"))
+    line = f"reconstruct λ.npy counts.npy {QUICK} -o out"
+    result = CliRunner(charset="cp1252").invoke(main, line.split())
+    assert result.exit_code == 0, result.output
+    assert "\\u03bb.npy: " in result.stdout
 
 
 def test_a_read_only_file_is_kept(run, monkeypatch):

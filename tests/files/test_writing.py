@@ -6,6 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 import xarray
+from links import symlink_or_skip
 
 import pybernstop as bs
 from pybernstop._atomic import atomic_write
@@ -61,7 +62,8 @@ def test_an_input_is_never_replaced(tmp_path, monkeypatch, spelling):
     monkeypatch.chdir(tmp_path)
     np.save("in.npy", COUNTS)
     os.mkdir("sub")
-    os.symlink("in.npy", "soft.npy")
+    if spelling == "soft.npy":
+        symlink_or_skip("in.npy", "soft.npy")
     os.link("in.npy", "hard.npy")
     with pytest.raises(ValueError, match="replace the input"):
         bs.write(spelling, COUNTS * 0, like=bs.read(tmp_path / "in.npy"))
