@@ -1,4 +1,4 @@
-"""Save the results of every kernel on one platform, or compare them with the saved ones."""
+"""Save the results of the main functions on one platform, or compare them with the saved ones."""
 
 import argparse
 import sys
