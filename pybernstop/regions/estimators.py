@@ -1,85 +1,122 @@
-"""Estimating the mean of each region of one signal."""
+"""The mean of each region of one signal, from the sum of its counts or from a fitted prior."""
 
 from __future__ import annotations
 
-import itertools
 import math
+from functools import partial
 
 import numpy as np
 
-from pybernstop._checks import Floats, Integers
+from pybernstop._checks import Booleans, Floats, Integers
+from pybernstop.diagnosis.findings import Diagnosis
+from pybernstop.inputs.noise import COUNTS
 from pybernstop.inputs.pixels import Pixels
-from pybernstop.model.likelihoods import TINY
+from pybernstop.model.likelihoods import TINY, Binomial, NegativeBinomial
+from pybernstop.regions.adaptive import LEAST_FANO_FACTOR, fit_rates
 from pybernstop.regions.result import Regions
+
+_EVEN = 0.01  # if no pixel's dwell is further from the region's mean, a sum's bias is at most this
 
 
 def estimate_means(
-    pixels: Pixels,
-    labels: Integers,
-    count: int,
-    *,
-    dispersion: float = math.inf,
-    efficiency: Floats | None = None,
+    pixels: Pixels, labels: Integers, count: int, found: Diagnosis | None, workers: int
 ) -> Regions:
-    """The means of `count` regions. With an `efficiency`, the counts are binomial."""
-    binomial = efficiency is not None
+    """The means of the regions 1 to `count`. `found` is None for binomial counts."""
+    binomial = found is None
+    noise, dispersion = (COUNTS, math.inf) if found is None else (found.noise, found.dispersion)
     used = (labels > 0) & (pixels.exposure > 0)
-    region = labels[used] - 1
+    region, dwell = labels[used] - 1, pixels.exposure[used]
+    total = partial(np.bincount, region, minlength=count)
+    number = total()
+    mean, events, step, curvature = _sum_counts(pixels, used, region, number, binomial, dispersion)
+
+    fitted = np.zeros(count, bool)
+    if np.any(dwell != dwell[:1]) and (
+        binomial or (noise == COUNTS and dispersion == math.inf and _follows_counts(pixels))
+    ):
+        uneven = np.abs(dwell / total(dwell)[region] * number[region] - 1) > _EVEN
+        fitted = (total(uneven) > 0) & (events > 0)
+    if fitted.any():
+        kind = Binomial if binomial else NegativeBinomial
+        data = kind(1.0 * pixels.counts, 1.0 * pixels.exposure, pixels.background)
+        rate, variance = fit_rates(data, labels * (used & fitted[labels - 1]), workers)
+        offset, excess = (
+            total(np.broadcast_to(x, used.shape)[used])[fitted] / number[fitted]
+            for x in (data.offset, data.curvature)
+        )
+        rate = np.minimum(rate, data.upper + offset)
+        equivalent = np.maximum(1 + excess * rate, LEAST_FANO_FACTOR) * rate**2 / variance
+        mean[fitted], events[fitted] = rate - offset, equivalent
+        step[fitted], curvature[fitted] = rate / equivalent, excess * rate / equivalent
+
+    variance = events * (1 + curvature * events)
+    error = step * np.sqrt(np.where(variance > 1e-9, variance, 1))  # zero counts get the error of 1
+    return Regions(mean, error, number, noise, dispersion, np.stack([events, step, curvature], -1))
+
+
+def _sum_counts(
+    pixels: Pixels,
+    used: Booleans,
+    region: Integers,
+    number: Integers,
+    binomial: bool,
+    dispersion: float,
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Each region's mean from a weighted sum, and the equivalent count that `Regions` describes.
+
+    `region` has an entry for each `used` pixel, and `number` counts them in each region.
+    """
     values, exposure, baseline, gain, offset, read = (
         getattr(pixels, name)[used].astype(float)
         for name in ("counts", "exposure", "background", "gain", "offset", "read")
     )
     sensitivity = exposure
-    if efficiency is not None:
-        sensitivity, baseline = exposure * (1 - baseline) * efficiency[used], exposure * baseline
+    if binomial:
+        sensitivity, baseline = exposure * (1 - baseline), exposure * baseline
 
     def total(terms: Floats) -> Floats:
-        return np.bincount(region, terms, count).astype(float)
+        return np.bincount(region, terms, number.size).astype(float)
 
-    def shares(weights: float | Floats) -> Floats:
-        """What each pixel's value is multiplied by, in its region's mean."""
-        return weights / total(weights * sensitivity)[region]
+    weight = 1 / total(sensitivity)[region]
+    if not binomial and np.any(exposure != exposure[:1]):
+        # The plain sum is the most precise, but favours pixels with more exposure. The mean of the
+        # pixels' own rates replaces it where the two differ by 2.5 standard deviations.
+        equal = 1 / (exposure * number[region])
+        light = total(weight * (values - baseline))[region] * exposure + baseline - offset
+        spread = total((equal - weight) ** 2 * (gain * light + read**2 + light**2 / dispersion))
+        differs = total((equal - weight) * (values - baseline)) ** 2 > 2.5**2 * spread
+        weight = np.where(differs[region], equal, weight)
 
-    share = shares(1.0)
-    if np.any(exposure != exposure[:1]):
-        # Trials depend on a pixel's own counts, so weights must come from its neighbours' alone.
-        even = shares(
-            1 / (_trials_around(pixels.exposure, labels * used)[used] if binomial else exposure)
-        )
-        light = total(share * (values - baseline))[region] * sensitivity + baseline - offset
-        spread = total((even - share) ** 2 * (gain * light + read**2 + light**2 / dispersion))
-        differs = total((even - share) * (values - baseline)) ** 2 > 2.5**2 * spread
-        share = np.where(differs[region], even, share)
-
-    number, light = np.bincount(region, minlength=count), values - offset
+    light = values - offset
     variances = gain * light + read**2
-    step = np.where(number > 0, total(share**2 * gain * sensitivity), np.nan)
-    events = np.maximum(total(share**2 * variances), 0) / step**2
+    step = np.where(number > 0, total(weight**2 * gain * sensitivity), np.nan)
+    events = np.maximum(total(weight**2 * variances), 0) / step**2
     if binomial:
-        chance = total(share * values) / np.maximum(total(share * exposure), TINY)
-        curvature = -np.where(
-            events > 0, chance / np.maximum(events, TINY), 1 / np.maximum(total(exposure), 1)
-        )
-    else:  # the term μ²/r is least where the region is even
-        uneven = total(share**2 * (light**2 - variances)) / np.maximum(step**2 * events**2, 1e-30)
+        curvature = -1 / np.maximum(total(exposure), 1)
+    else:  # the term μ²/r is at least that of an even region
+        squares = total(weight**2 * (light**2 - variances)) / np.maximum(step**2 * events**2, 1e-30)
         curvature = np.maximum(
-            uneven / (dispersion + 1), total((share * sensitivity) ** 2) / dispersion
+            squares / (dispersion + 1), total((weight * exposure) ** 2) / dispersion
         )
-    variance = events * (1 + curvature * events)
-    error = step * np.sqrt(np.where(variance > 1e-9, variance, 1))  # no counts are not no error
-    mean = total(share * (values - baseline)) + 0 * step
-    return Regions(mean, error, number, _equivalent_count=np.stack([events, step, curvature], -1))
+    return (
+        np.where(number > 0, total(weight * (values - baseline)), np.nan),
+        events,
+        step,
+        curvature,
+    )
 
 
-def _trials_around(trials: Integers, labels: Integers) -> Floats:
-    """The mean trials of each pixel's neighbours in its region, or else of the whole region."""
-    sums, number = np.zeros(labels.shape), np.zeros(labels.shape)
-    wide, names = np.pad(trials, 1), np.pad(labels, 1)
-    for corner in itertools.product(range(3), repeat=labels.ndim):
-        if set(corner) != {1}:
-            window = tuple(slice(a, a + n) for a, n in zip(corner, labels.shape, strict=True))
-            alike = names[window] == labels
-            sums += wide[window] * alike
-            number += alike
-    usual = np.bincount(labels.ravel(), trials.ravel()) / np.maximum(np.bincount(labels.ravel()), 1)
-    return np.where(number > 0, sums / np.maximum(number, 1), usual[labels])
+def _follows_counts(pixels: Pixels) -> bool:
+    """Whether the exposure seems to have been planned from the counts, as by a `Scan`.
+
+    Of two adjacent pixels, the brighter then tends to have the longer exposure, or the shorter.
+    That is not so for a flat field or a beam's profile. The covariance of exposure and rate within
+    such pairs must exceed five standard errors, plus 0.1% of the signal.
+    """
+    signal, exposure = (
+        np.ravel(x)[: x.size // 2 * 2].reshape(-1, 2).T
+        for x in (pixels.counts - pixels.background, pixels.exposure)
+    )
+    share = exposure[0] / np.maximum(exposure[0] + exposure[1], TINY)
+    terms = (2 * share - 1) * (signal[0] - share * (signal[0] + signal[1])) * (share % 1 > 0)
+    return bool(abs(terms.sum()) > 5 * np.linalg.norm(terms) + 1e-3 * abs(signal.sum()))

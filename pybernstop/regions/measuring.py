@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pybernstop._threads import count_workers
 from pybernstop._warnings import warn
 from pybernstop.diagnosis.defects import leave_out_defects
 from pybernstop.diagnosis.examining import diagnose_signals
@@ -30,17 +31,21 @@ def measure(
     noise: Noise | str = "auto",
     dispersion: float | str = "auto",
     mask: ArrayLike | None = None,
+    workers: int | None = None,
 ) -> Regions:
     """The mean of each labelled region, with its standard error and confidence interval.
 
     The mean is Σ(counts − background)/Σ exposure or, with trials m and a background b,
-    Σ(counts − m·b)/Σ m·(1 − b), which holds under any stopping rule. It is not clipped at zero.
-    Where the exposure or the trials clearly favour the dim or the bright part of a region, pixels
-    are weighted so that all parts count alike.
+    Σ(counts − m·b)/Σ m·(1 − b). It is not clipped at zero. Where the exposure clearly favours the
+    dim or the bright part of a region, pixels are weighted so that all parts count alike.
+
+    Where a region's trials are uneven, as after a `Scan` or a stopping rule, those sums are biased.
+    Each pixel then gets its posterior mean, under a prior that is fitted to the region, and these
+    are averaged. The same is done for counts whose exposure was planned from them.
 
     Parameters
     ----------
-    counts, trials, exposure, background, noise, dispersion, mask
+    counts, trials, exposure, background, noise, dispersion, mask, workers
         As for `reconstruct`. But where an excess of variance could be either noise or fine texture,
         ``"auto"`` here takes it for noise.
     labels
@@ -64,50 +69,35 @@ def measure(
            [ 6.5, 54.5]])
     """
     given, r = as_noise(noise), None if dispersion == "auto" else as_dispersion(dispersion)
-    if trials is not None:
-        if exposure is not None or given not in (None, COUNTS) or r not in (None, math.inf):
-            raise ValueError(
-                "binomial counts have no exposure, noise or dispersion: leave out trials, or those"
-            )
-        return measure_detections(counts, labels, trials, background=background, mask=mask)
-    numbered, axes = match_labels(labels, counts)
-    data = prepare(counts, axes, noise=given, exposure=exposure, background=background, mask=mask)
-    pixels, stack, count = data.pixels(), data.stack, int(numbered.max())
-    findings, signals = diagnose_signals(pixels, stack, Options(noise=given, dispersion=r)), []
-    for index in np.ndindex(stack.outer):
-        # Where the excess variance is in doubt, the wider interval is the safer.
-        found = replace(findings[index], **findings[index].alternative)
-        own = leave_out_defects(pixels.part(index), found.noise)
-        own_labels = stack.split(numbered)[index]
-        if (saturated := own_labels[own.saturated & (own_labels > 0)]).size:
-            warn(f"means are too low where pixels are saturated, as in region {saturated[0]}")
-        regions = estimate_means(
-            own.with_noise(found.noise), own_labels, count, dispersion=found.dispersion
+    binomial, workers = trials is not None, count_workers(workers)
+    if binomial and (
+        exposure is not None or given not in (None, COUNTS) or r not in (None, math.inf)
+    ):
+        raise ValueError(
+            "binomial counts have no exposure, noise or dispersion: leave out trials, or those"
         )
-        signals.append(replace(regions, noise=found.noise, dispersion=found.dispersion))
-    return stack_regions(signals, stack.outer)
-
-
-def measure_detections(
-    counts: ArrayLike,
-    labels: ArrayLike,
-    trials: ArrayLike,
-    *,
-    efficiency: ArrayLike = 1.0,
-    background: ArrayLike = 0.0,
-    mask: ArrayLike | None = None,
-) -> Regions:
-    """`measure` for binomial counts whose probability is b + (1 − b)·efficiency·signal.
-
-    The `efficiency` is known and positive, and is not checked. For a sample that bleaches, it is
-    the share of its first brightness that a pixel had, on average over its trials.
-    """
     numbered, axes = match_labels(labels, counts)
-    data = prepare(counts, axes, trials=trials, background=background, mask=mask)
+    data = prepare(
+        counts,
+        axes,
+        noise=given,
+        trials=trials,
+        exposure=exposure,
+        background=background,
+        mask=mask,
+    )
     pixels, stack, count = data.pixels(), data.stack, int(numbered.max())
+    findings = (
+        None if binomial else diagnose_signals(pixels, stack, Options(noise=given, dispersion=r))
+    )
     signals = []
     for index in np.ndindex(stack.outer):
-        own_labels, own_efficiency = (stack.split(x)[index] for x in (numbered, efficiency))
-        regions = estimate_means(pixels.part(index), own_labels, count, efficiency=own_efficiency)
-        signals.append(replace(regions, noise=COUNTS, dispersion=math.inf))
+        own, own_labels, found = pixels.part(index), stack.split(numbered)[index], None
+        if findings is not None:
+            # Where the excess variance is in doubt, the wider interval is the safer.
+            found = replace(findings.item(index), **findings.item(index).alternative)
+            own = leave_out_defects(own, found.noise).with_noise(found.noise)
+            if (saturated := own_labels[own.saturated & (own_labels > 0)]).size:
+                warn(f"means are too low where pixels are saturated, as in region {saturated[0]}")
+        signals.append(estimate_means(own, own_labels, count, found, workers))
     return stack_regions(signals, stack.outer)

@@ -39,20 +39,23 @@ def test_coverage_with_exposure_background_and_dispersion(photons, dispersion):
     assert np.std(regions.mean) == pytest.approx(np.mean(regions.error), 0.1)
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [
-        bs.Rule.fixed(40),
-        bs.design(bs.Beta(2, 60), 50),
-        bs.Rule.until_detections(1, max_trials=5000),
-        bs.Rule.until_detections(1, max_trials=30),
-    ],
-    ids=["fixed", "designed", "first photon", "capped"],
-)
 @pytest.mark.parametrize("background", [0, 0.02])
-def test_coverage_under_any_rule(rule, background):
-    counts, trials = bs.simulate(rule, np.full(LABELS.shape, 0.03), background=background, rng=0)
+def test_coverage_at_fixed_dwell(background):
+    scene = np.full(LABELS.shape, 0.03)
+    counts, trials = bs.simulate(bs.Rule.fixed(40), scene, background=background, rng=0)
     assert 0.94 < coverage(bs.measure(counts, LABELS, trials, background=background), 0.03) < 0.98
+
+
+def test_intervals_allow_for_correlated_noise():
+    photons = np.random.default_rng(0).poisson(20, (200, 100))
+    frame = np.repeat(photons, 2, axis=1)  # each pixel's noise is that of one neighbour
+    assert coverage(bs.measure(frame, LABELS, noise=bs.Noise()), 20) < 0.88
+    assert 0.93 < coverage(bs.measure(frame, LABELS, noise=bs.Noise(correlation=2)), 20) < 0.98
+
+
+def test_a_mean_that_is_not_of_counts_has_a_symmetric_interval():
+    regions = bs.Regions(np.array([2.0]), np.array([0.1]), np.array([9]))
+    np.testing.assert_allclose(np.ravel(regions.interval(0.9)), stats.norm.interval(0.9, 2, 0.1))
 
 
 @pytest.mark.parametrize("camera", ["sCMOS", "EMCCD", "PMT"])

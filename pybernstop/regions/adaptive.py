@@ -1,0 +1,137 @@
+"""The mean rate of regions in which each pixel's dwell may have depended on the counts.
+
+Σcounts/Σdwell weighs pixels by their dwell, and the mean of counts/dwell is biased where a pixel's
+dwell depended on its own counts. No stopping rule changes the likelihood, so the mean of the
+pixels' posterior means is unbiased if their prior is right. That prior is fitted to each region:
+
+    rate = level · prediction^power · texture
+
+The prediction is the learned prior's estimate of a pixel from the other pixels, which follows
+slopes, edges and wide spots. The texture is a gamma-distributed factor for each pixel, and may
+include a few much brighter pixels. The level and the power are integrated out by Laplace's
+approximation, and the kind of texture by a sum.
+
+The residuals, each divided by the dwell of the pixel's neighbours, are then added, as in a doubly
+robust estimator. They average to zero if the prior is right. If it is wrong, they remove its error
+to the extent that adjacent pixels have the same dwell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from pybernstop._checks import Floats, Integers
+from pybernstop._threads import thread_map
+from pybernstop.denoiser.posterior import posterior
+from pybernstop.model.likelihoods import Likelihood
+from pybernstop.model.smoothing import neighbours
+
+LEAST_FANO_FACTOR = 0.1  # binomial counts are taken to have at least this variance over their mean
+
+# Each population of a texture's pixels has a gamma shape, a brightness and a share of the pixels.
+# The contrast within a population is 1/√shape. Textures with bright pixels get a lower weight.
+_TEXTURES = [[(shape, 1, 1.0)] for shape in (100, 12, 4, 1.5, 0.5)] + [
+    [(shape, 1, 1 - share), (2, brightness, share)]
+    for shape, brightness, share in ((3, 6, 0.06), (30, 8, 0.1), (10, 18, 0.03), (10, 50, 0.015))
+]
+_PRIOR_WEIGHTS = [[1 if len(texture) == 1 else 1 / 4] for texture in _TEXTURES]
+_POWER_PRECISION = 4  # the prior of the power is 1 ± 0.5
+_NEWTON_STEPS = 4
+_BATCH_PIXELS = 2**13  # regions are fitted in batches whose arrays stay in the cache
+
+
+def fit_rates(data: Likelihood, labels: Integers, workers: int) -> Floats:
+    """The mean rate, signal + offset, and its variance, for each label that occurs, in order.
+
+    Every labelled pixel must have some dwell, and every region some counts.
+    """
+    from scipy.ndimage import median_filter
+
+    prediction = _predict_from_other_pixels(data, workers) + data.offset
+    dwell = np.where(data.sensitivity > 0, data.sensitivity, np.inf)  # gaps lessen the correction
+    nearby_dwell = median_filter(dwell, footprint=neighbours(dwell.ndim), mode="mirror")
+    # Binomial counts are like Poisson counts once they are divided by their Fano factor.
+    fano = np.maximum(1 + data.curvature * prediction, LEAST_FANO_FACTOR)
+    maps = data.counts / fano, dwell / fano, nearby_dwell / fano, prediction
+
+    pixels = np.argsort(labels, axis=None, kind="stable")[-np.count_nonzero(labels) :]
+    starts = np.flatnonzero(np.diff(labels.flat[pixels], prepend=0))
+    batches = np.split(pixels, starts[1:][np.diff(starts // _BATCH_PIXELS) > 0])
+    return np.hstack(thread_map(partial(_average_over_textures, maps, labels), batches, workers))
+
+
+def _predict_from_other_pixels(data: Likelihood, workers: int) -> Floats:
+    """The learned prior's estimate of each pixel, made with it and a quarter of all hidden."""
+    quarter = sum(step * index for step, index in enumerate(np.indices(data.counts.shape), 1)) % 4
+    estimates = [posterior(data.only(quarter != hidden), workers).mean for hidden in range(4)]
+    return np.asarray(np.choose(quarter, estimates))
+
+
+def _average_over_textures(maps: Sequence[Floats], labels: Integers, pixels: Integers) -> Floats:
+    """The mean rates and their variances, for regions whose `pixels` follow one another."""
+    from scipy.special import softmax
+
+    table, sizes = [x.flat[pixels] for x in maps], np.unique_counts(labels.flat[pixels]).counts
+    fits = [_fit_texture(table, sizes, texture) for texture in _TEXTURES]
+    rate, variance, log_evidence = np.stack(fits, axis=1)
+    probability = softmax(log_evidence + np.log(_PRIOR_WEIGHTS), axis=0)
+    # The average is of logarithms, because the rates of unlikely textures can be far too large.
+    mean = np.exp(np.sum(probability * np.log(rate), axis=0))
+    relative = np.sum(probability * (variance / rate**2 + np.log(rate / mean) ** 2), axis=0)
+    return np.stack([mean, relative * mean**2])
+
+
+def _fit_texture(
+    table: Sequence[Floats], sizes: Integers, texture: Sequence[Sequence[float]]
+) -> Floats:
+    """Each region's mean rate, its variance and the log of the evidence, under one texture."""
+    from scipy.special import gammaln
+
+    counts, dwell, nearby_dwell, prediction = table
+    shape, brightness, share = np.transpose(texture)[..., None]  # a row for each population
+    total = partial(np.add.reduceat, indices=np.cumsum(sizes) - sizes)
+    per_pixel = partial(np.repeat, repeats=sizes)
+    # A prediction of zero must not rule out the pixel's own counts.
+    prediction = prediction + 0.01 * per_pixel(total(counts) / total(dwell))
+    log_prediction, power = np.log(prediction), np.ones(sizes.size)
+    log_level = np.log(total(counts) / total(dwell * prediction))
+    log_scale = np.log(dwell * brightness / shape)
+    constant = gammaln(shape + counts) - gammaln(shape) + np.log(share)
+
+    for _ in range(_NEWTON_STEPS + 1):
+        # The odds are the weight of a pixel's own counts over that of the prior.
+        log_odds = log_scale + (per_pixel(log_level) + per_pixel(power) * log_prediction)
+        odds = np.exp(log_odds)
+        log_chances = constant + counts * log_odds - (shape + counts) * np.log1p(odds)
+        log_likelihood = np.logaddexp.reduce(log_chances)
+        membership = np.exp(log_chances - log_likelihood)
+        # The posterior of rate·dwell has these means in each population, and `expected` overall.
+        means = (shape + counts) * odds / (1 + odds)
+        expected = np.sum(membership * means, axis=0)
+        # A pixel's information on log(level) is also the derivative of `expected` by log(level).
+        # Doubt about its population lessens it, and must not make it negative.
+        if_known = np.sum(membership * means / (1 + odds), axis=0)
+        slope = if_known - np.sum(membership * (means - expected) ** 2, axis=0)
+        information = np.maximum(slope, 0.3 * if_known)
+        on_level = total(information)
+        centre = total(information * log_prediction) / on_level
+        centred = log_prediction - per_pixel(centre)  # this decouples the two Newton steps
+        on_power = total(information * centred**2) + _POWER_PRECISION
+        log_prior = -_POWER_PRECISION * (power - 1) ** 2 / 2
+        gradient = total((counts - expected) * centred) - _POWER_PRECISION * (power - 1)
+        step = np.clip(gradient / on_power, -0.5, 0.5)
+        power += step
+        log_level += np.clip(total(counts - expected) / on_level, -1, 1) - centre * step
+
+    modelled = total(expected / dwell)
+    rate = np.maximum(modelled + total((counts - expected) / nearby_dwell), modelled / 3)
+    # The variance is the posterior's, plus that of the residuals. These act on the rate directly,
+    # and through the level. Like any counting variance, it is scaled with the corrected rate.
+    through_level = total(slope / dwell - slope / nearby_dwell) / on_level
+    influence = 1 / nearby_dwell + per_pixel(through_level)
+    variance = total((expected - slope) / dwell**2 + information * influence**2) * rate / modelled
+    log_evidence = total(log_likelihood) + log_prior - np.log(on_level * on_power) / 2
+    return np.stack([rate / sizes, variance / sizes**2, log_evidence])
