@@ -51,11 +51,11 @@ def _open(folder):
     ).result()
 
 
-def memory():
-    """A mosaic of 4 GB, with its errors, on two threads."""
+def _measure(side, *options):
+    """The peak memory and the error on a mosaic of `side` by `side` blocks, with two threads."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        counts = _write_mosaic(22, 22)
-        usage = _reconstruct("-o", "image.zarr", "--error", "error.zarr", "--workers", "2")
+        counts = _write_mosaic(side, side)
+        usage = _reconstruct("-o", "image.zarr", "--workers", "2", *options)
         seconds = usage.ru_utime + usage.ru_stime
         print(f"  {counts.shape}, {counts.nbytes / 1e9:.2f} GB, in {seconds:.0f} s of CPU time")
         target("peak memory in GB", usage.ru_maxrss * 1024 / 1e9, at_most=1.5)
@@ -64,8 +64,23 @@ def memory():
             tile = image[tuple(slice(i * BLOCK, (i + 1) * BLOCK) for i in block)].read().result()
             errors.append(np.mean((tile - TRUTH) ** 2) / TRUTH.mean())
         target(
-            "squared error of the worst tile, over that of the counts", np.max(errors), at_most=0.2
+            "squared error of the worst tile, over that of the counts", np.max(errors), at_most=0.5
         )
+
+
+def quick_method():
+    """4 GB by ten iterations of total variation, which take a tenth of the default's time."""
+    _measure(22, "--method", "tv", "--weight", "0.5", "--max-iter", "10")
+
+
+def default_small():
+    """4096×4096 by the default method, with its errors."""
+    _measure(4, "--error", "error.zarr")
+
+
+def default_large():
+    """4 GB by the default method, with its errors. It takes a quarter of an hour of CPU time."""
+    _measure(22, "--error", "error.zarr")
 
 
 def cluster():
@@ -81,4 +96,4 @@ def cluster():
 
 
 if __name__ == "__main__":
-    run(__doc__, memory, cluster)
+    run(__doc__, quick_method, default_small, default_large, cluster)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -77,5 +78,8 @@ def _compute_on_cluster(result: bs.Reconstruction, address: str) -> bs.Reconstru
         client.subscribe_topic(topic, lambda _: bar.finish())
         try:
             return replace(result, image=image.map_blocks(report, meta=image)).compute()
+        except KeyboardInterrupt:
+            logging.getLogger("asyncio").disabled = True  # it would report each result awaited
+            raise
         except (distributed.KilledWorker, distributed.CancelledError) as error:
             raise OSError(f"the cluster at {address} did not finish: {error}") from error
