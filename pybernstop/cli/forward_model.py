@@ -11,6 +11,7 @@ import numpy as np
 import pybernstop as bs
 from pybernstop.cli.parameters import INPUTS, Source, option
 from pybernstop.files.sparse import read_sparse
+from pybernstop.files.units import LENGTHS, unit_symbol
 from pybernstop.model.psf import as_psf, resampled
 
 _OPTICS = {
@@ -21,8 +22,6 @@ _OPTICS = {
     "pixel_size": "In micrometres. By default, the file's.",
     "z_step": "In micrometres. By default, the file's; without one, planes are kept apart.",
 }
-_MICROMETRES = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
-_MICROMETRES |= dict.fromkeys(("µm", "μm", "um", "micron", "microns"), 1.0)
 
 
 def optics_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +65,9 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
 def _steps(found: bs.Measurement) -> dict[str, tuple[float, str]]:
     """The file's steps, with lengths in µm."""
     return {
-        axis: (size * _MICROMETRES[unit], "µm") if unit in _MICROMETRES else (size, unit)
+        axis: (size * (known[0] / 1e-6), "µm")
+        if (known := LENGTHS.get(unit_symbol(unit)))
+        else (size, unit)
         for axis, (size, unit) in found.calibration.steps.items()
     }
 
