@@ -42,8 +42,12 @@ def open_hdf5(path: Path) -> Iterator[Entries]:
                     entries[name] = datasets.setdefault(item.id, entry)
 
     with h5py.File(path, "r") as file:
-        visit(file, "", {file["/"].id})
-        yield entries
+        try:
+            visit(file, "", {file["/"].id})
+            yield entries
+        finally:  # a dataset keeps a linked file open, and on Windows locked, until it is closed
+            for identifier in datasets:
+                identifier.close()
 
 
 def _is_matlab_array(name: str, attributes: Any) -> bool:
