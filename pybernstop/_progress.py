@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 _SHOWN: ContextVar[Any] = ContextVar("progress bar", default=None)
+# A graphical program sets this to a function that makes a bar like tqdm's from a total and a unit.
+BAR_MAKER: ContextVar[Callable[[int, str], Any] | None] = ContextVar("bar maker", default=None)
 
 
 class Progress:
@@ -38,16 +40,20 @@ def progress_bar(wanted: bool, total: int, unit: str) -> Iterator[Progress]:
     if not wanted or _SHOWN.get() is not None:
         yield Progress(_SHOWN.get(), step=0) if wanted else SILENT
         return
-    from tqdm import tqdm
-
-    # A notebook's stream is no terminal, but it draws a text bar, which needs no widgets.
-    disable, delay = (False, 0) if "ipykernel" in sys.modules else (None, 1)
-    with tqdm(total=total, unit=unit, disable=disable, leave=False, delay=delay, miniters=0) as bar:
+    with (BAR_MAKER.get() or _make_text_bar)(total, unit) as bar:
         token = _SHOWN.set(bar)
         try:
             yield Progress(bar)
         finally:
             _SHOWN.reset(token)
+
+
+def _make_text_bar(total: int, unit: str) -> Any:
+    from tqdm import tqdm
+
+    # A notebook's stream is no terminal, but it draws a text bar, which needs no widgets.
+    disable, delay = (False, 0) if "ipykernel" in sys.modules else (None, 1)
+    return tqdm(total=total, unit=unit, disable=disable, leave=False, delay=delay, miniters=0)
 
 
 def clear_bar() -> None:

@@ -40,6 +40,11 @@ def check_abandoned() -> None:
         raise CancelledError
 
 
+def abandon_when(event: Event) -> None:
+    """From now on, make this thread and its workers give up their tasks once `event` is set."""
+    _abandoned.set((event,))
+
+
 @contextmanager
 def thread_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that every `thread_map` inside this block shares, in place of starting its own."""

@@ -24,13 +24,8 @@ from pybernstop.cli.parameters import (
     with_names,
     with_noise,
 )
-from pybernstop.cli.table import (
-    format_table,
-    join_regions,
-    load_labels,
-    tabulate_regions,
-    write_table,
-)
+from pybernstop.cli.table import format_table, join_regions, load_labels
+from pybernstop.files.tables import tabulate_regions, write_table
 from pybernstop.inputs.labels import match_labels
 from pybernstop.inputs.preparation import prepare
 

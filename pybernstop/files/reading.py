@@ -79,15 +79,22 @@ def read(path: PathLike, name: str | None = None) -> Measurement:
     """
     with _explain_errors(path) as file, FORMATS[file.suffix.lower()](file) as entries:
         if name is None or (name == "histograms" and name not in entries):
-            paired = {"counts", "trials"} <= entries.keys()
-            usual = "counts" if paired else _DEFAULTS.get(file.suffix.lower())
-            name = usual if usual in entries else None
+            name = _find_usual_name(entries, file)
         name = _pick_name(entries, name, file)
         found = _load(entries, name)
         if name.rpartition("/")[2] == "counts" and (partner := name[:-6] + "trials") in entries:
             trials = _load(entries, partner)
             found = replace(found, trials=trials.values, sources=found.sources + trials.sources)
         return _add_source(file, found)
+
+
+def list_images(path: PathLike) -> list[str]:
+    """The name of the array that `read` takes by default, or else those of all that are images."""
+    with _explain_errors(path) as file, FORMATS[file.suffix.lower()](file) as entries:
+        images = {entry: name for name, entry in entries.items() if len(entry.shape) > 1}
+        if not images:
+            raise ValueError("it holds no image")
+        return [usual] if (usual := _find_usual_name(entries, file)) else [*images.values()]
 
 
 def read_pulses(
@@ -193,6 +200,12 @@ def _explain_errors(path: PathLike, suffixes: Collection[str] = FORMATS) -> Iter
         raise ValueError(
             f"cannot read {path}: it could not be decoded as a {file.suffix} file ({error})"
         ) from error
+
+
+def _find_usual_name(entries: Entries, file: Path) -> str | None:
+    paired = {"counts", "trials"} <= entries.keys()
+    usual = "counts" if paired else _DEFAULTS.get(file.suffix.lower())
+    return usual if usual in entries else None
 
 
 def _pick_name(entries: Entries, name: str | None, file: Path) -> str:
