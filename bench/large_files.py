@@ -69,7 +69,7 @@ def _measure(side, *options):
 
 
 def quick_method():
-    """4 GB by ten iterations of total variation, which take a tenth of the default's time."""
+    """4 GB by ten iterations of total variation, which are much quicker than the default."""
     _measure(22, "--method", "tv", "--weight", "0.5", "--max-iter", "10")
 
 
