@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -28,7 +29,17 @@ from pybernstop.inputs.noise import Noise
 from pybernstop.inputs.pixels import Pixels
 from pybernstop.model.likelihoods import TINY
 
-_BINS = 8
+_SIDE = _BINS = 8
+_TO_ZERO = 1.37  # cos 0, less the mean of cos ω over the finest frequencies
+DEBUG=False
+_LEAD = 4  # a clear difference in χ²
+# Each pair runs from no evidence to full evidence, so that no small change flips the result.
+_HARMLESS = 0.1, 0.3  # the logarithm of the variance over Poisson's
+_DEPARTURE = 0.3, 0.2  # from the spectrum of noise, relative to the excess
+_MISFIT = 4, 2.5  # χ² for each bin
+_CONTRAST = 1.4, 2  # the variance of the bins' means, over that of chance
+_STARS = 1.3, 1.7  # skewness
+_TEXTURE = 0.05, 0.08  # 1/r; grass that was sampled without a filter reaches the first
 _INEXACT = 0.05  # the relative error of any law of variance
 _OFFSET_GRID = np.geomspace(30, 1e-3, 200)  # below the darkest bin, in units of the data's range
 _DISPERSION_GRID = np.geomspace(0.01, 1e5, 200)
@@ -37,9 +48,9 @@ _DISPERSION_GRID = np.geomspace(0.01, 1e5, 200)
 class Curve(NamedTuple):
     """For each bin of brightness, the `mean` value and the `power` of the finest detail.
 
-    `error` is the relative standard error of the power. `colour` and `fall` are two estimates of a
-    for each axis, from low and from high frequencies. `sums` is the power of the blocks' sums and
-    `coarse` that of their coarse detail, both relative to `power`.
+    `error` is the relative standard error of the power, which grows where a bin holds texture.
+    `sums` is the power of the blocks' sums, relative to `power`. `colour` and `fall` are two
+    estimates of a for each axis, from the low frequencies and from the highest.
     """
 
     mean: Floats
@@ -47,9 +58,10 @@ class Curve(NamedTuple):
     error: Floats
     skewness: Floats
     sums: Floats
-    coarse: Floats
     colour: Floats
     fall: Floats
+    stars: Floats
+    tails: float
 
     def average(self, values: Floats) -> Any:
         """The mean of `values` over the bins, weighted by their precision."""
@@ -66,40 +78,86 @@ def identify_noise(
 ) -> Diagnosis:
     """The noise of these `runs` of successive frames. A `dispersion` that is given is kept."""
     values = np.concatenate([run.counts[run.exposure > 0] for run in runs])
-    lowest, step = float(values.min(initial=0)), find_step(values)
-    counts = Noise(step or 1.0, min(lowest, 0))
-    own = (
-        measure_curve(runs, temporal=False)
-        if is_noisy(values) and (image or not step or lowest < 0)
-        else None
-    )
-    if own is None:
-        reason = "The data are too few or too smooth to show their noise."
-        return Diagnosis(counts, dispersion or math.inf, reason=reason)
-    curve = measure_curve(runs, temporal=True) or own
-    per_pixel, correlation = estimate_correlation(curve, temporal=curve is not own)
-    variance = per_pixel * curve.power
-    line = fit_line(curve.mean, variance, curve.error, correlation)[0]
-    seen: dict[str, Any] = {"mean": curve.mean, "variance": variance}
-    if not step or lowest < 0:
-        reason = "The values are not counts: they are negative, or not multiples of one step."
-        return Diagnosis(line, dispersion or math.inf, reason=reason, **seen)
-    poisson = step * curve.mean
-    excess = np.log(curve.power / poisson)
-    deficit = np.min(excess + 4 * curve.error, where=curve.mean > step, initial=0)
-    belief = _ramp(deficit, -0.05, -0.25)
-    reason = "The values vary less than counts could."
-    if belief < 1 and dispersion in (None, math.inf):
-        share = max(1 - math.exp(-curve.average(excess)), 1e-9)
-        doubt = math.hypot(max(own.average(own.colour).min(), 0), 2 * own.chance) / share
-        skew = own.average(own.skewness)
-        belief = max(belief, _ramp(doubt, 0.3, 0.2) * _ramp(skew, 0.05, 0.1) * _ramp(skew, 3, 2))
-    if not belief:
-        reason = "The variance is that of counts, or exceeds it only as a scene's texture does."
-        return Diagnosis(counts, dispersion or math.inf, reason=reason, **seen)
-    between = variance**belief * poisson ** (1 - belief)
-    noise = fit_line(curve.mean, between, curve.error, correlation**belief)[0]
-    return Diagnosis(noise, dispersion or math.inf, reason=reason, **seen)
+    lowest = float(values.min(initial=0))
+    step = find_step(values) if lowest == 0 else 0.0
+    found = Diagnosis(Noise(step or 1.0, lowest), dispersion or math.inf)
+    if not (is_noisy(values) and (image or not step) and (own := measure_curve(runs, False))):
+        return replace(found, reason="The data are too few or too smooth to show their noise.")
+    curve = measure_curve(runs, True) or own
+    per_pixel, correlation = estimate_correlation(curve, curve is not own)
+    mean, variance, error = curve.mean, per_pixel * curve.power, curve.error
+    line, misfit = fit_line(mean, variance, error, correlation)
+    if not step:
+        reason = "The values are negative, or are not multiples of one step, so they are not counts."
+        return replace(found, noise=line, reason=reason, mean=mean, variance=variance)
+
+    # Counts have at least Poisson's power at every frequency, whatever the scene.
+    excess = np.log(curve.power / (step * mean))
+    fall = max(curve.average(curve.fall).max() / 3 - 4 * curve.chance, 0)
+    deficit = _ramp(np.min(excess - fall + 4 * error, where=mean > step, initial=0), -0.05, -0.25)
+    belief = doubt = lead = strong = 0.0
+    if deficit < 1 and dispersion in (None, math.inf):
+        logs = np.log(variance / (step * mean + mean**2 / _DISPERSION_GRID[:, None]))
+        scores = _score_misfit(logs, error); misfits = scores.sum(axis=1)
+        r, lead = float(_DISPERSION_GRID[misfits.argmin()]), misfits.min() - misfit.sum()
+        strong = _ramp(1 / r, *_TEXTURE)
+        fits = _ramp(min(curve.average(misfit), curve.average(scores[misfits.argmin()])), *_MISFIT)
+        belief, doubt = _weigh_excess(own, curve, excess, fits, lead, strong, np.mean(values == 0))
+    dispersed = lead < _LEAD * (strong - 0.5) and belief >= deficit and (curve is own or correlation == 1) and doubt > 0
+    belief = max(belief, deficit)
+
+    alternative: dict[str, Noise | float] = {"dispersion": r} if dispersed else {"noise": line}
+    found = replace(found, alternative=alternative if doubt - belief > 1 / 3 else {})
+    reason = "The variance is that of counts, or exceeds it only as a scene's texture does."
+    if belief and dispersed:
+        found = replace(found, dispersion=r / belief)
+        reason = "The variance exceeds that of counts by a constant fraction of the squared mean."
+    elif belief:  # under partial belief, a geometric mean with the variance of counts
+        between = variance**belief * (step * mean) ** (1 - belief)
+        found = replace(found, noise=fit_line(mean, between, error, correlation**belief)[0])
+        reason = "The variance follows a straight line, and exceeds that of counts as noise does."
+        reason = "The values vary less than counts could." if belief == deficit else reason
+    return replace(found, reason=reason, mean=mean, variance=variance)
+
+
+def _weigh_excess(
+    own: Curve, curve: Curve, excess: Floats, fits: float, lead: float, strong: float, zeros: float
+) -> tuple[float, float]:
+    """How sure it is, from 0 to 1, that an `excess` over Poisson's variance is noise, and how
+    possible.
+
+    The `curve` is that of differences in time, or else the frames' `own`. A line fits it better
+    than a dispersion by the χ² `lead`. A `strong` excess is more than any natural texture has.
+    """
+    excess, chance = curve.average(excess), 2 * curve.chance
+    fraction = max(1 - math.exp(-excess), TINY)  # of the variance, that would be texture
+
+    def is_slight(departure: float) -> float:
+        return _ramp(math.hypot(departure, chance) / fraction, *_DEPARTURE)
+
+    # Bins differ in brightness by chance too. If by more, the scene has dim and bright parts.
+    sums = curve.power * (1 if curve is own else curve.sums) / _SIDE**2
+    spread = np.cov(curve.mean, aweights=curve.error**-2, bias=True) / curve.average(sums)
+    graded = _ramp(spread, *_CONTRAST)
+    # In one frame, noise is white along one axis at least, and is skewed as photons are. A grain
+    # has less skewness. Point sources have more, and look the same as rare, amplified photons.
+    colours = np.minimum(own.average(own.colour), own.average(own.fall) + chance)
+    white, skewness = is_slight(np.maximum(colours, -colours / 2).min()), own.average(own.skewness)
+    least = max(own.average(np.sqrt(own.power) / own.mean), 5 * own.chance)
+    skewed = _ramp(skewness / least, 0.5, 0.8)
+    rise = own.stars.mean()
+    sparse = _ramp(max(skewness / (1 + max(graded, lead < _LEAD, zeros < 0.1)), 2.4 * rise), *_STARS)
+    lawful = max(strong, _ramp(lead / _LEAD + 1.5 * graded, 0.5, 1.25))
+    belief, doubt = fits * white * skewed * (1 - sparse) * lawful, fits * max(white, skewed * graded)
+    if curve is not own:
+        # Between frames of one scene, noise may have any colour. Motion has a colour too, but it
+        # changes the blocks' sums by more or less than that colour implies.
+        colours = curve.average(curve.colour)
+        mismatch = math.log(max(curve.average(curve.sums), TINY)) - _TO_ZERO * colours.clip(0).sum()
+        belief = max(belief, graded * max(fits * is_slight(mismatch), is_slight(abs(colours).max())))
+    if DEBUG: print(f"e={excess:.2f} white={white:.2f} skewed={skewed:.2f} sk={skewness:.2f} sparse={sparse:.2f} lawful={lawful:.2f} graded={graded:.2f} lead={lead:.1f} fits={fits:.2f} rise={rise:.2f} b={belief:.2f}",colours)
+    clear = _ramp(excess - chance, *_HARMLESS)
+    return clear * belief, _ramp(excess - chance, *2 * np.array(_HARMLESS)) * max(belief, doubt * (skewness < 5))
 
 
 def disagree(runs: Sequence[Pixels]) -> bool:
@@ -109,8 +167,11 @@ def disagree(runs: Sequence[Pixels]) -> bool:
     if len(curves) < 2:
         return False
     line = fit_line(*np.concatenate([curve[:3] for curve in curves], axis=1))[0]
-    misses = (abs(np.log(c.power / line.variance(c.mean))) - 2 * c.error for c in curves)
-    return any(np.median(miss) > math.log(1.25) for miss in misses)
+
+    def miss(curve: Curve, line: Noise) -> float:
+        return float(curve.average(abs(np.log(curve.power / line.variance(curve.mean)))))
+
+    return any(miss(c, line) - miss(c, fit_line(*c[:3])[0]) > 0.2 + 3 * c.chance for c in curves)
 
 
 def find_step(values: NDArray[Any]) -> float:
@@ -125,12 +186,12 @@ def find_step(values: NDArray[Any]) -> float:
     exact = 2 * levels.size <= sample.size and np.all(abs(gaps / gaps.min() / multiples - 1) < 0.01)
     if whole and common.any():  # no level is missing by chance between two common ones
         rounded = float(np.mean(gaps[common & (gaps <= gaps[common].min() + 1)]))
-        if rounded > 1.05 and not (exact and gaps.min() > 1):
+        if (rounded - 1) * common.sum() > 2.5 and not (exact and gaps.min() > 1):
             return rounded
     return float(gaps.sum() / multiples.sum()) if exact else float(whole)
 
 
-def measure_curve(runs: Sequence[Pixels], *, temporal: bool) -> Curve | None:
+def measure_curve(runs: Sequence[Pixels], temporal: bool) -> Curve | None:
     """The curve of the frames themselves, or of their differences; None if too few blocks vary."""
     frames, *plane = runs[0].counts.shape
     sides = (8, 8) if min(plane) >= 8 else (1, 32) if plane[1] >= plane[0] else (32, 1)
@@ -150,6 +211,7 @@ def measure_curve(runs: Sequence[Pixels], *, temporal: bool) -> Curve | None:
     bins = sort_into_bins(level[used], used.size // 48)
     order, number = np.lexsort((powers[used, 1], bins)), np.bincount(bins)
     calm = order[np.arange(used.size) < (number.cumsum() - number // 2)[bins[order]]]
+    everywhere = np.array([np.bincount(bins, x) / number for x in (mean[used], *powers[used].T)])
     bins, used = bins[calm], used[calm]
     sharp = detail[used] @ high_pass
     squares = sharp**2
@@ -163,7 +225,16 @@ def measure_curve(runs: Sequence[Pixels], *, temporal: bool) -> Curve | None:
     scatter = np.maximum(square / fine**2 - 1, 2 / np.count_nonzero(bands[:, 0]))
     slopes = np.log(np.maximum(edges / fine, TINY)) / cosines[:, None]
     error = np.sqrt(scatter * overlap / number)
-    return Curve(mean, fine, error, skewness, sums / fine, coarse / fine, slopes[:2], slopes[2:])
+    # The noise has one colour at every brightness, so a bin with more of it holds texture.
+    texture = slopes[:2].mean(axis=0)
+    texture -= np.quantile(texture, 0.25) + error
+    stars = np.maximum(skewness - np.minimum.accumulate(skewness + 4 * error), 0) * _ramp(texture.mean(), 0, 0.15)
+    error = np.hypot(error, np.maximum(texture, stars / 2))
+    level, power, _, *low = everywhere[:5]
+    texture = np.mean(low - power * np.array(edges[:2]) / fine, axis=0)
+    ratios = (power - 1.5 * np.maximum(texture, 0)) / np.interp(level, mean, fine)
+    tails = float(np.clip(np.quantile(ratios, 0.5, weights=error**-2, method="inverted_cdf"), 1, 2))
+    return Curve(mean, fine, error, skewness, sums / fine, slopes[:2], slopes[2:], stars, tails)
 
 
 def _cut_blocks(
@@ -235,7 +306,7 @@ def sort_into_bins(levels: Floats, most: int) -> Integers:
     return bins
 
 
-def estimate_correlation(curve: Curve, *, temporal: bool) -> tuple[float, float]:
+def estimate_correlation(curve: Curve, temporal: bool) -> tuple[float, float]:
     """The variance of one pixel over the curve's power, and the `Noise.correlation`.
 
     A scene raises the low frequencies too, but only filtered noise keeps falling at the highest.
@@ -249,7 +320,7 @@ def estimate_correlation(curve: Curve, *, temporal: bool) -> tuple[float, float]
     if temporal:  # the blocks' sums show correlations that reach further, but motion too
         measured = curve.average(curve.sums) * fine / whole
         correlation = float(np.clip(measured, correlation, correlation**3))
-    return float(whole / fine), correlation
+    return float(curve.tails * whole / fine), correlation
 
 
 def fit_line(
@@ -267,7 +338,7 @@ def fit_line(
     best = np.argmin(scores.sum(axis=1) - 2 * (offsets == 0))
     gain, offset = math.exp(gains[best]), offsets[best]
     noise = Noise(gain, max(offset, 0), math.sqrt(gain * max(0, -offset)), correlation)
-    return noise, float(scores[best].sum())
+    return noise, scores[best]
 
 
 def _score_misfit(logs: Floats, error: Floats) -> Floats:
