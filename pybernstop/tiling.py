@@ -26,8 +26,6 @@ from pybernstop.diagnosis.examining import (
     diagnose_alone,
     diagnose_noise,
     diagnose_optics,
-    list_channels,
-    may_differ,
     plan_sample,
     screen_and_warn,
     screen_flags,
@@ -86,7 +84,7 @@ def reconstruct_lazily(data: Prepared, options: Options) -> Reconstruction:
         later = tiles(bare, None if held or not guessed else found)
         results = _boxes(partial(_whole, options, read), *later, found)
     else:
-        whole_pass = known_settings(options) is None or (guessed and may_differ(stack))
+        whole_pass = known_settings(options) is None or (guessed and stack.may_differ)
         settings = _boxes(partial(_choose, options), found, *[excerpts] * whole_pass)
         margins = _margins(options, cuts)
         later = tiles(margins, settings if whole_pass or guessed else None)
@@ -186,20 +184,16 @@ def _diagnose(
 ) -> Any:
     """The diagnosis of each signal, or None if it shares none. Only a sample is read."""
     channels = []
-    for channel, middle in list_channels(stack):
+    for channel, middle in stack.list_channels():
         cuts = plan_sample(stack, channel, options)
         runs = [cut(values).rechunk(-1) for cut in cuts for values in arrays]
         inputs = [*runs, *[excerpts[middle]] * (options.psf is not None)]
-        task = partial(_diagnose_channel, options, read, len(cuts), may_differ(stack))
+        task = partial(_diagnose_channel, options, read, len(cuts), stack.may_differ)
         keys = [(x.name, *(0,) * x.ndim) for x in inputs]
         name = f"diagnose-{uuid.uuid4().hex}"
         graph = HighLevelGraph.from_collections(name, {(name, 0): (task, *keys)}, inputs)  # type: ignore[dict-item]
         channels.append(da.Array(graph, name, ((1,),), meta=np.empty(0, object)))  # type: ignore[no-untyped-call]
-    shape = [
-        n if letter in "CH" else 1
-        for letter, n in zip(stack.outer_letters, stack.outer, strict=True)
-    ]
-    found = da.concatenate(channels).reshape(*shape, *[1] * len(stack.axes)).rechunk(1)
+    found = da.concatenate(channels).reshape(*stack.channels, *[1] * len(stack.axes)).rechunk(1)
     return da.broadcast_to(found, excerpts.shape, excerpts.chunks)
 
 

@@ -11,7 +11,7 @@ from pybernstop._checks import Booleans, Floats
 from pybernstop.diagnosis.defects import leave_out_defects, leave_out_sharp
 from pybernstop.diagnosis.examining import plan_sample
 from pybernstop.diagnosis.variance import (
-    estimate_correlation,
+    estimate_variance,
     fit_line,
     measure_curve,
     sort_into_bins,
@@ -58,13 +58,12 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
     """
     data = prepare(frames, axes, mask=mask)
     signals, stack = data.pixels(), data.stack
-    noise = _fit_blocks(signals, stack, temporal=stack.count > 1)
+    noise = _fit_blocks(signals, stack)
     if stack.count > 1:
         count = min(stack.count, _MOST_FRAMES)
         step = math.ceil((count * math.prod(stack.shape) / _MOST_VALUES) ** (1 / len(stack.shape)))
-        places = np.unravel_index(range(count), stack.outer)
-        sample = signals.part((*places, *[slice(None, None, step)] * len(stack.shape)))
-        sample = leave_out_defects(sample, None, image=len(stack.shape) > 1)
+        index = *np.unravel_index(range(count), stack.outer), *[np.s_[::step]] * len(stack.shape)
+        sample = leave_out_defects(signals.part(index), None, image=len(stack.shape) > 1)
         curve = _compare_repeats(sample.counts.astype(float), ~sample.ignored)
         noise = fit_line(*curve, (noise or COUNTS).correlation)[0] if curve.size else None
     if noise is None:
@@ -113,8 +112,8 @@ def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
     flagged = taken <= stack.count / 2
     if stack.count > 2:  # a cosmic ray strikes one frame
         total, taken = total - np.where(flagged, 0, brightest), taken - 1
-    pixels = as_pixels(total * (taken.max() / np.maximum(taken, 1)), mask=flagged)
-    pixels = leave_out_defects(pixels, None)
+    total *= taken.max() / np.maximum(taken, 1)
+    pixels = leave_out_defects(as_pixels(total, mask=flagged), COUNTS)
     if not pixels.ignored.all():
         # Where nearly all values are equal, the only variance to be fitted is the defects' own.
         varies = np.mean(np.diff(total.ravel(), append=0) != 0) > 0.1
@@ -124,14 +123,14 @@ def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
     return data.label_signal(np.array(pixels.ignored))
 
 
-def _fit_blocks(signals: Pixels, stack: Stack, *, temporal: bool = False) -> Noise | None:
+def _fit_blocks(signals: Pixels, stack: Stack) -> Noise | None:
     """The line through the spectra of a sample of blocks, if any of them vary."""
     cuts = plan_sample(stack, tuple(map(slice, stack.outer)), Options())
     runs = [leave_out_defects(Pixels(*map(cut, signals)), None) for cut in cuts]
-    if (curve := measure_curve(runs, temporal=temporal)) is None:
+    if (curve := measure_curve(runs, stack.count > 1)) is None:
         return None
-    per_pixel, correlation = estimate_correlation(curve, temporal=temporal)
-    return fit_line(curve.mean, per_pixel * curve.power, curve.error, correlation)[0]
+    variance, correlation = estimate_variance(curve)
+    return fit_line(curve.mean, variance, curve.error, correlation)[0]
 
 
 def _compare_repeats(values: Floats, seen: Booleans) -> Floats:
@@ -149,13 +148,12 @@ def _compare_repeats(values: Floats, seen: Booleans) -> Floats:
     sample = np.minimum(sample, np.quantile(sample, 0.99, axis=1, keepdims=True))  # no hot pixels
     moments = np.cov(sample, bias=True)
     guide = np.linalg.lstsq(moments[:-1, :-1], moments[:-1, -1])[0] @ table[:-1]
-    bins, rows = sort_into_bins(guide, changes.size // 200), []
-    for own in (bins == i for i in range(bins.max() + 1)):
-        pair, change = np.nonzero(usable)[0][own], changes[own]
-        number = np.maximum(np.bincount(pair), 1)
-        kept = change**2 <= 30 * np.quantile(change**2, 0.995)  # not a cosmic ray
-        flicker = np.bincount(pair, change * kept) / number * (number > 50)
-        variance = np.mean((change - flicker[pair])[kept] ** 2) / 2
-        rows.append((table[-1, own][kept].mean(), variance, math.sqrt(3 / change.size)))
-    curve = np.transpose(rows)
+    bins, pairs = sort_into_bins(guide, changes.size // 200), np.nonzero(usable)[0]
+    limits = [np.quantile(changes[bins == i] ** 2, 0.995) for i in range(bins.max() + 1)]
+    kept = changes**2 <= 30 * np.take(limits, bins)  # not a cosmic ray
+    groups, changes, bins = (pairs * len(limits) + bins)[kept], changes[kept], bins[kept]
+    number = np.bincount(groups)[groups]
+    changes -= np.bincount(groups, changes)[groups] / number * (number > 50)  # flicker
+    sums = np.array([np.bincount(bins, x) for x in (table[-1, kept], changes**2 / 2, bins >= 0)])
+    curve = np.array([sums[0], sums[1], np.sqrt(3 * sums[2])]) / sums[2]
     return curve[:, curve[1] > 1e-20 * curve[0] ** 2]

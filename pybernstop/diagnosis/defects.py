@@ -36,11 +36,14 @@ def leave_out_defects(pixels: Pixels, noise: Noise | None, *, image: bool = True
     lines, borders = np.zeros((2, *values.shape), bool)
     for axis in (-1, -2) if image and values.ndim > 1 else ():
         _mark_bad_lines(pixels, axis, lines, borders)
-    bad = (low | high | lines | borders) & seen
-    if not bad.any():
+    if not (bad := (low | high | lines | borders) & seen).any():
         return pixels
-    saturated = image and _find_saturated(values, high) & ~lines & ~borders
-    blank = _keep_runs(bad & (values == 0) & ~lines)
+    from scipy.ndimage import binary_propagation, maximum_filter
+
+    # Light that saturates some pixels nearly saturates others beside them. A flag has no such rim.
+    rim = maximum_filter(np.where(high, 0.0, values), 3) > 2 * _ABRUPT * values.max()
+    saturated = binary_propagation(high & rim & ~lines, mask=high & ~lines & ~borders) & ~borders
+    blank = pixels.blank | _keep_runs(bad & (values == 0) & ~lines)
     return pixels.without(bad ^ saturated)._replace(ignored=pixels.ignored | bad, blank=blank)
 
 
@@ -50,15 +53,15 @@ def leave_out_sharp(pixels: Pixels, data: Likelihood, psf: Floats | None) -> Pix
     `data` are the same pixels as counts. Without a PSF, the optics are taken to spread light by
     about a pixel, so a narrower star is left out too.
     """
-    abrupt, margin = _ABRUPT, 0
+    abrupt = _ABRUPT
     if psf is not None:  # the PSF may be too wide, so its own steepest fall is squared
         core = psf > psf.max() / 2
-        near = _sort_neighbours(_windows(np.pad(psf, 1), 3, np.pad(core, 1)))
-        abrupt, margin = min(float(np.min(near[:, psf.ndim] / psf[core])) ** 2, _ABRUPT), 1
+        near = _sort_neighbours(np.pad(psf, 1), np.pad(core, 1))
+        abrupt = min(float(np.min(near[:, psf.ndim] / psf[core])) ** 2, _ABRUPT)
     if not abrupt:
         return pixels
     blank = _find_blank_areas(data)
-    bad = blank | _find_outliers(data.only(~blank), abrupt, margin)
+    bad = blank | _find_outliers(data.only(~blank), abrupt, margin=psf is not None)
     return pixels.without(bad)._replace(blank=pixels.blank | blank) if bad.any() else pixels
 
 
@@ -69,22 +72,18 @@ def is_noisy(values: NDArray[Any]) -> bool:
 
 def _find_no_data(values: NDArray[Any], seen: Booleans) -> Booleans:
     """Where the lowest value stands apart from the others, and is rare or forms lines and areas."""
-    lowest = values[seen].min()
+    lowest = float(values[seen].min())
     # Some detectors mark their gaps with −1 and their faulty pixels with −2.
     marks = seen & (values <= (-1 if lowest == -2 else lowest))
-    rest = values[seen & ~marks]
-    number, sample = np.count_nonzero(marks), np.sort(rest[:: rest.size // 4096 | 1]).astype(float)
-    steps = np.diff(np.unique(sample))
-    if not steps.size or not is_noisy(rest):
+    rest, step = _sample_others(values, seen & ~marks)
+    number, others = np.count_nonzero(marks), np.count_nonzero(seen & ~marks)
+    gap = float(np.min(values, where=seen & ~marks, initial=values.max())) - lowest
+    if not step or (lowest >= 0 and gap <= 4 * step):
         return marks & False
-    gap = float(rest.min()) - float(lowest)
-    if gap > 4 * (sample[sample.size // 100] - sample[0] + steps.min()):
-        if number < _RARE * rest.size:
-            return np.asarray(marks)
-    elif lowest >= 0 and gap <= 4 * steps.min():
-        return marks & False
+    if gap > 4 * (rest[rest.size // 100] - rest[0] + step) and number < _RARE * others:
+        return np.asarray(marks)
     ends = (np.count_nonzero(np.diff(marks, axis=a)) for a, n in enumerate(marks.shape) if n > 1)
-    return np.asarray(marks & (min(ends) * _RUN < 2 * min(number, rest.size)))
+    return np.asarray(marks & (min(ends) * _RUN < 2 * min(number, others)))
 
 
 def _find_ceiling(values: NDArray[Any], seen: Booleans) -> Booleans:
@@ -93,30 +92,24 @@ def _find_ceiling(values: NDArray[Any], seen: Booleans) -> Booleans:
     A few equal pixels could be stars, unless their value is 2ⁿ − 1, which fills a counter.
     """
     top = float(values.max())
-    piled = seen & (values == top)
-    number, full = np.count_nonzero(piled), int(top) - (top >= 2**31 and values.dtype.kind == "f")
-    if number <= _RUN and (full & (full + 1) or top < 15 or top % 1):
+    piled, full = seen & (values == top), int(top) - (top in (2**31, 2**32))  # float32 rounds up
+    if (number := np.count_nonzero(piled)) <= _RUN and (full & (full + 1) or top % 1):
         return piled & False
-    rest = values[seen & ~piled]
-    levels = np.unique(rest[:: rest.size // 4096 | 1]).astype(float)
-    if levels.size < 2 or not is_noisy(rest):
+    rest, step = _sample_others(values, seen & ~piled)
+    span = (top - rest[0]) / 10 if step else 0  # the top tenth of the range tells what to expect
+    if span <= step:
         return piled & False
-    span = (top - levels[0]) / 10  # the top tenth of the range tells how many to expect
-    step = np.diff(levels).min()
-    expected = (np.count_nonzero(rest >= top - span) + 1) * step / span
-    surprise = count_deviance(np.array(number), expected, math.inf)
-    return np.asarray(piled & (span > step and number > 2 * expected and surprise > _CHANCE / 2))
+    expected = (np.count_nonzero(seen & ~piled & (values >= top - span)) + 1) * step / span
+    surprise = count_deviance(np.array(number), np.array(expected), math.inf)
+    return np.asarray(piled & (number > 2 * expected and surprise > _CHANCE / 2))
 
 
-def _find_saturated(values: NDArray[Any], piled: Booleans) -> Booleans:
-    """Those regions of `piled` whose rims are bright, or fall away outwards. The rest are flags."""
-    from scipy.ndimage import label
-
-    if not piled.any():
-        return piled
-    regions, _ = label(piled, np.ones((3,) * piled.ndim))
-    rim, beyond = _average_rings(regions, values / float(values.max()), np.ones(values.shape))
-    return np.asarray(piled & ((rim > 2 * _ABRUPT) | (rim - beyond > _ABRUPT**2))[regions])
+def _sample_others(values: NDArray[Any], others: Booleans) -> tuple[Floats, float]:
+    """A sorted sample of those values, and their least step, which is 0 if they have no noise."""
+    rest = values[others]
+    sample = np.sort(rest[:: rest.size // 4096 | 1]).astype(float)
+    steps = np.diff(np.unique(sample))
+    return sample, float(steps.min()) if steps.size and is_noisy(rest) else 0.0
 
 
 def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Booleans) -> None:
@@ -126,8 +119,7 @@ def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Boolean
     """
     arrays = pixels.counts, pixels.exposure, pixels.background, pixels.offset, lines, borders
     values, exposure, background, offset, lines, borders = (x.swapaxes(axis, -1) for x in arrays)
-    count, length = values.shape[-2:]
-    if min(count * _RARE, length / _CHANCE) < 1:
+    if min((count := values.shape[-2]) * _RARE, values.shape[-1] / _CHANCE) < 1:
         return
     pairs = np.minimum(exposure[..., 1:], exposure[..., :-1])
     changes = np.sum((values[..., 1:] != values[..., :-1]) & (pairs > 0), axis=-1)
@@ -139,9 +131,8 @@ def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Boolean
     outside = (sides < 0) | (sides == count)
     rates = np.take_along_axis((changes / np.maximum(pairs, TINY))[None], sides % count, -1)
     bad = ~live & (pairs * np.min(rates, 0, where=~outside, initial=1e30) > _CHANCE)
-    bad &= live.any(axis=-1, keepdims=True)
 
-    every = np.s_[..., :: max(length // (2 * _CHANCE), 1)]
+    every = np.s_[..., :: max(values.shape[-1] // (2 * _CHANCE), 1)]
     light = values[every] - np.maximum(background[every], offset[every])
     light = light / np.where(exposure[every] > 0, exposure[every], np.nan)
     far, near, own, *other = (light[..., i : count - 4 + i, :] for i in range(5))
@@ -149,39 +140,36 @@ def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Boolean
     beyond = (np.sign(leap)[..., None] * np.stack([own - near, own - other[0]]) > 0).all(axis=0)
     bad[..., 2:-2] |= (beyond.mean(axis=-1) > 1 - _RARE) & (abs(flank) < _ABRUPT * abs(leap))
 
+    # If many lines are so, they are part of the scene.
     bad &= bad.mean(axis=-1, keepdims=True) <= _RARE
     lines[bad & ~outside.any(axis=0)] = borders[bad & outside.any(axis=0)] = True
 
 
 def _find_blank_areas(data: Likelihood) -> Booleans:
     """Runs of zeros whose rims are bright at once. Blurred light would rise gradually."""
-    from scipy.ndimage import label
+    from scipy.ndimage import binary_propagation
 
-    regions, _ = label(_keep_runs((data.counts == 0) & (data.sensitivity > 0)))
-    weights = data.sensitivity / data.sensitivity.max()
-    rim, beyond = (
-        _average_rings(regions, data.counts, weights) if regions.any() else np.zeros((2, 1))
-    )
-    unlikely = _RUN * count_deviance(0 * rim, rim / 2, data.dispersion) > _CHANCE
-    return np.asarray((unlikely & (rim > 0.7 * beyond))[regions] & (regions > 0))
+    if not (empty := _keep_runs((data.counts == 0) & (data.sensitivity > 0))).any():
+        return empty
+    rim, beyond = (_average_nearby(data.only(~empty), side) for side in (3, _RUN))
+    unlikely = _RUN * count_deviance(0 * rim, data.sensitivity * rim / 2, data.dispersion) > _CHANCE
+    return np.asarray(binary_propagation(empty & unlikely & (rim > beyond), mask=empty))
 
 
-def _find_outliers(data: Likelihood, abrupt: float, margin: float) -> Booleans:
+def _find_outliers(data: Likelihood, abrupt: float, margin: bool) -> Booleans:
     """Pixels and small clusters that are far above or below their surroundings, with sharp edges.
 
     An edge is sharp if a few neighbours of a pixel show less than the fraction `abrupt` of its
-    excess, even when they are given a `margin` of so many standard deviations.
+    excess, even when they are given a `margin` of one standard deviation.
     """
     from scipy.ndimage import binary_propagation
 
-    rates, seen, ndim = data.pointwise(), data.sensitivity > 0, data.counts.ndim
-    level = box_mean(rates * seen, 9) / np.maximum(box_mean(1.0 * seen, 9), 1e-3)
+    level, ndim = _average_nearby(data, 9) - data.offset, data.counts.ndim
     suspects = count_deviance(data.counts, data.mean(level), data.dispersion) > _CHANCE / 3
-    rates = np.where(seen, rates, level)
+    rates = np.where(data.sensitivity > 0, data.pointwise(), level)
     own, found = data[suspects], np.zeros(rates.shape, bool)
     low, usual, high = np.quantile(_windows(rates, 9, suspects), [0.25, 0.5, 0.75], axis=1)
-    near = _sort_neighbours(_windows(rates, 3, suspects)) - usual[:, None]
-    excess = rates[suspects] - usual
+    near, excess = _sort_neighbours(rates, suspects) - usual[:, None], rates[suspects] - usual
     scatter = np.sqrt(own.unit_variance(np.maximum(usual, data.typical)) / own.sensitivity)
     for sign, quartile in (1, high), (-1, low):
         outlying, edges = np.zeros((2, *rates.shape), bool)
@@ -191,8 +179,7 @@ def _find_outliers(data: Likelihood, abrupt: float, margin: float) -> Booleans:
         ranked = sign * near[:, ::sign]
         sharp = ranked[:, ndim] + margin * scatter < abrupt * sign * excess
         edges[suspects] = sharp & (2 * sign * excess > ranked[:, -1])
-        if (edges := edges & outlying).any():
-            found |= binary_propagation(edges, np.ones((3,) * ndim), outlying)
+        found |= binary_propagation(edges & outlying, np.ones((3,) * ndim), outlying)
     return found
 
 
@@ -202,9 +189,9 @@ def _windows(values: Floats, side: int, places: Booleans) -> Floats:
     return np.asarray(boxes[places].reshape(-1, side**values.ndim))
 
 
-def _sort_neighbours(windows: Floats) -> Floats:
-    """The values around the centre of each window, in rising order."""
-    return np.sort(np.delete(windows, windows.shape[1] // 2, axis=1), axis=1)
+def _sort_neighbours(values: Floats, places: Booleans) -> Floats:
+    """A row for each of the `places`, with the values that touch it in rising order."""
+    return np.sort(np.delete(_windows(values, 3, places), 3**values.ndim // 2, axis=1), axis=1)
 
 
 def _keep_runs(marks: Booleans) -> Booleans:
@@ -215,15 +202,7 @@ def _keep_runs(marks: Booleans) -> Booleans:
     return np.asarray(np.any([grey_opening(marks, size, mode="constant") for size in sizes], 0))
 
 
-def _average_rings(regions: NDArray[Any], values: NDArray[Any], weights: Floats) -> Floats:
-    """Σ values/Σ weights over the first and the second ring of pixels around each region."""
-    from scipy.ndimage import maximum_filter
-
-    means, count = [], regions.max() + 1
-    for _ in range(2):
-        wider = maximum_filter(regions, 3)
-        ring = (regions == 0) & (wider > 0)
-        total, weight = (np.bincount(wider[ring], x[ring], count) for x in (values, weights))
-        means.append(total / np.maximum(weight, TINY))
-        regions = wider
-    return np.array(means)
+def _average_nearby(data: Likelihood, side: int) -> Floats:
+    """The counts for each unit of sensitivity in a box of this `side`; 0 where it has no data."""
+    counts, weights = box_mean(data.counts, side), box_mean(data.sensitivity, side)
+    return np.asarray(np.maximum(counts, 0) / np.maximum(weights, 1e-6 * weights.max() + TINY))

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,24 +25,12 @@ from pybernstop.solvers.penalties import L1
 from pybernstop.solvers.problem import Problem
 from pybernstop.solvers.solve import solve
 
-LEAST_DISPERSION = 0.01
+_LEAST = 0.01
 _MOST_WINDOWS = 2**18
 _OVERLAP = {2: 3 / 2, 3: 70 / 36}  # by which windows that share pixels add to the error's variance
 _OUTLIER = 4.0  # deviance residuals beyond this mark a window as holding an edge or a source
 _BEND = 3e-5  # in a bright image, a 1/r this small could be the scene's own curvature
 _LEAK = 0.15  # a PSF that lets less than this share of pixel-scale texture through hides it
-
-
-class _Excess(NamedTuple):
-    """ρ among so many `members`, and its standard error if the counts are Poisson."""
-
-    correlation: float
-    error: float
-    members: float
-
-    @property
-    def dispersion(self) -> float:
-        return _dispersion(*self)
 
 
 def fit_dispersion(
@@ -91,31 +78,29 @@ def fit_dispersion(
             "cannot tell the dispersion: no unmasked neighbours, or frames of a pixel, "
             "have two counts between them"
         )
-    if found.dispersion == math.inf and _dispersion(min(3 * found.error, 1), 0, found.members) < 1:
+    dispersion, detectable = found
+    if dispersion == math.inf and detectable < 1:
         warn("cannot tell these few counts from overdispersed ones")
-    return found.dispersion
+    return dispersion
 
 
 def identify_dispersion(
     likelihood: Likelihood, operator: Operator, rng: np.random.Generator
 ) -> float:
     """r, as far as `operator` separates it from the scene; otherwise infinity."""
-    if not likelihood.counts.any():
-        return math.inf
     if operator.psf is None:
-        return _from_refitting(likelihood, operator, rng)
+        return _from_refitting(likelihood, operator, rng) if likelihood.counts.any() else math.inf
     texture = operator.psf
     for axis in np.flatnonzero(np.greater_equal(operator.shape, 3)):
         texture = np.diff(np.diff(texture, 1, axis, 0, 0), 1, axis, 0, 0) / math.sqrt(6)
-    if np.sum(texture**2) > _LEAK * np.sum(operator.psf**2):
+    if np.sum(texture**2) > _LEAK * np.sum(operator.psf**2) or not likelihood.counts.any():
         return math.inf
     found = _from_neighbours(likelihood.counts, likelihood.mean(np.array(likelihood.typical)))
-    if found is None or found.dispersion == LEAST_DISPERSION:  # as from hot pixels on black
-        return math.inf
-    return found.dispersion
+    # Hot pixels on black give the least dispersion.
+    return found[0] if found and found[0] > _LEAST else math.inf
 
 
-def _from_frames(counts: Floats, exposure: Floats) -> _Excess | None:
+def _from_frames(counts: Floats, exposure: Floats) -> tuple[float, float] | None:
     """From successive values of each pixel. Frames are rows, and may differ in brightness."""
     step = -(-counts.size // (4 * _MOST_WINDOWS))
     counts, exposure = counts[:, ::step], exposure[:, ::step]
@@ -127,15 +112,20 @@ def _from_frames(counts: Floats, exposure: Floats) -> _Excess | None:
     return _from_windows(counts, exposure, [2, 1])
 
 
-def _from_neighbours(counts: Floats, expected: Floats) -> _Excess | None:
+def _from_neighbours(counts: Floats, expected: Floats) -> tuple[float, float] | None:
     """From windows of three pixels a side or, if a mask leaves none whole, of three in a line."""
     sides = np.where(np.greater_equal(counts.shape, 3), 3, 1)
     windows = sides, *np.where(np.eye(counts.ndim)[::-1], sides, 1)
     return next(filter(None, (_from_windows(counts, expected, w.tolist()) for w in windows)), None)
 
 
-def _from_windows(counts: Floats, expected: Floats, window: list[int]) -> _Excess | None:
-    """From the highest difference in windows whose means are in proportion to `expected`."""
+def _from_windows(
+    counts: Floats, expected: Floats, window: list[int]
+) -> tuple[float, float] | None:
+    """r, and the largest r that could have been detected; None if no counts can be compared.
+
+    Both come from the highest difference in windows whose means are in proportion to `expected`.
+    """
     size = math.prod(window)
     contrast = outer([np.diff(np.eye(n), n - 1)[:, 0] for n in window]).ravel()
     step = math.ceil((counts.size / _MOST_WINDOWS) ** (1 / max(window.count(3), 1)))
@@ -151,35 +141,29 @@ def _from_windows(counts: Floats, expected: Floats, window: list[int]) -> _Exces
     ratios = (((members - means) / np.sqrt(means)) @ contrast) ** 2 / np.sum(np.square(contrast))
 
     # Start from Poisson and widen, to find the least dispersion that explains the smooth windows.
-    rows, relative = np.arange(totals.size), members / means
-    columns = np.array([relative.argmin(axis=1), relative.argmax(axis=1)])
-    extremes, their_means = members[rows, columns], means[rows, columns]
-    allowed = correlation = 0.0
+    columns = np.stack([np.argmin(members / means, 1), np.argmax(members / means, 1)], axis=1)
+    extremes, their_means = (np.take_along_axis(x, columns, 1) for x in (members, means))
+    allowed = correlation = error = 0.0
     for _ in range(60):
-        deviance = count_deviance(extremes, their_means, _dispersion(allowed, 0, size))
-        smooth = deviance.max(axis=0) < _OUTLIER**2
-        if smooth.mean() < 0.2:
-            allowed = max(2 * allowed, 1 / float(np.median(totals)))
+        deviance = count_deviance(extremes, their_means, _dispersion(allowed, size))
+        if (smooth := deviance.max(axis=1) < _OUTLIER**2).mean() < 0.2:
+            correlation = allowed = max(2 * allowed, 1 / float(np.median(totals)))
             continue
-        correlation, error = _correlation(totals[smooth], ratios[smooth], correlation)
+        # Weighted least squares give ρ, and its standard error if the counts are Poisson.
+        pairs = totals[smooth] - 1
+        weights = pairs / (1 + pairs * correlation) ** 2
+        correlation = float(np.clip(weights @ (ratios[smooth] - 1) / (weights @ pairs), 0, 1))
+        overlap = math.prod(_OVERLAP[n] for n in window if n > step)
+        error = max(math.sqrt(2 * overlap * weights @ weights) / (weights @ pairs), _BEND / size)
         if correlation <= 1.02 * allowed:
-            overlap = math.prod(_OVERLAP[n] for n in window if n > step)
-            return _Excess(correlation, max(error * math.sqrt(overlap), _BEND / size), size)
+            break
         allowed = correlation
-    return _Excess(allowed, 0, size)
+    return _dispersion(_beyond_chance(correlation, error), size), _dispersion(3 * error, size)
 
 
-def _correlation(totals: Floats, ratios: Floats, guess: float) -> tuple[float, float]:
-    """ρ by weighted least squares, and its standard error if the counts are Poisson."""
-    weights = (totals - 1) / (1 + (totals - 1) * guess) ** 2
-    scale = float(weights @ (totals - 1))
-    estimate = float(weights @ (ratios - 1)) / scale
-    return min(max(estimate, 0.0), 1.0), math.sqrt(2 * float(weights @ weights)) / scale
-
-
-def _dispersion(correlation: float, error: float, members: float) -> float:
-    correlation = _beyond_chance(correlation, error)
-    return max((1 / correlation - 1) / members, LEAST_DISPERSION) if correlation else math.inf
+def _dispersion(correlation: float, members: int) -> float:
+    """The r that gives this ρ among so many `members`."""
+    return max((1 / correlation - 1) / members, _LEAST) if correlation else math.inf
 
 
 def _beyond_chance(excess: float, error: float) -> float:
@@ -201,12 +185,11 @@ def _from_refitting(data: Likelihood, operator: Operator, rng: np.random.Generat
 
     signal, observed = best_fit(data)
     poisson = simulated(math.inf)
-    excess = _beyond_chance(observed - poisson, 2 * math.sqrt(poisson + 10))
-    if excess == 0:
+    if not (excess := _beyond_chance(observed - poisson, 2 * math.sqrt(poisson + 10))):
         return math.inf
     means = data.mean(signal)
     dispersion = float(np.mean(means[means > 0])) * (poisson + 10) / excess
     for _ in range(4):
         ratio = (simulated(dispersion) - poisson) / excess
-        dispersion = max(dispersion * min(max(ratio, 0.2), 5), LEAST_DISPERSION)
+        dispersion = max(dispersion * min(max(ratio, 0.2), 5), _LEAST)
     return dispersion

@@ -7,9 +7,10 @@ and Dask arrays give the same findings.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,7 @@ from pybernstop.diagnosis.findings import Diagnosis
 from pybernstop.diagnosis.psf import check_psf
 from pybernstop.diagnosis.variance import disagree, identify_noise
 from pybernstop.estimation import Options, build_model, draw_excerpt
-from pybernstop.inputs.axes import UNKNOWN, Stack
+from pybernstop.inputs.axes import Stack
 from pybernstop.inputs.noise import COUNTS
 from pybernstop.inputs.pixels import Pixels, require_counts
 
@@ -33,9 +34,9 @@ _SIDE, _STRIP = 512, 32  # a larger frame is sampled in strips
 def diagnose_signals(signals: Pixels, stack: Stack, options: Options) -> NDArray[np.object_]:
     """The diagnosis of each signal. Those of one channel share one, unless they disagree."""
     found = np.empty(stack.outer, object)
-    for channel, middle in list_channels(stack):
+    for channel, middle in stack.list_channels():
         runs = [Pixels(*(cut(x) for x in signals)) for cut in plan_sample(stack, channel, options)]
-        shared = diagnose_noise(runs, options, may_differ(stack))
+        shared = diagnose_noise(runs, options, stack.may_differ)
         if shared is not None and not (options.psf is None and options.matrix is None):
             excerpt = draw_excerpt(screen_flags(signals.part(middle), options), options)
             shared = diagnose_optics(*excerpt, shared, options)
@@ -47,24 +48,8 @@ def diagnose_signals(signals: Pixels, stack: Stack, options: Options) -> NDArray
 
 def diagnose_alone(pixels: Pixels, options: Options) -> Diagnosis:
     """The diagnosis of one signal that shares none with others."""
-    shape = pixels.counts.shape
-    found: Diagnosis = diagnose_signals(pixels, Stack(shape, range(len(shape))), options).item()
-    return found
-
-
-def list_channels(stack: Stack) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:
-    """For each channel, an index into ``stack.outer`` of all its signals, and of the middle one."""
-    axes = list(zip(stack.outer_letters, stack.outer, strict=True))
-    for place in np.ndindex(*(n if letter in "CH" else 1 for letter, n in axes)):
-        channel = [i if a in "CH" else slice(n) for i, (a, n) in zip(place, axes, strict=True)]
-        yield tuple(channel), tuple(i if isinstance(i, int) else i.stop // 2 for i in channel)
-
-
-def may_differ(stack: Stack) -> bool:
-    """Whether an axis without a name could hold channels."""
-    return any(
-        a == UNKNOWN and n > 1 for a, n in zip(stack.outer_letters, stack.outer, strict=True)
-    )
+    stack = Stack(pixels.counts.shape, range(pixels.counts.ndim))
+    return cast(Diagnosis, diagnose_signals(pixels, stack, options).item())
 
 
 def plan_sample(stack: Stack, channel: tuple[Any, ...], options: Options) -> list[Any]:
@@ -78,9 +63,12 @@ def plan_sample(stack: Stack, channel: tuple[Any, ...], options: Options) -> lis
     lengths = [i.stop if isinstance(i, slice) else 1 for i in axes]
     series = next((axis for axis, length in enumerate(lengths) if length > 1), None)
     height, width = (1, *stack.shape)[-2:]
-    most = min(max(2**16 // (height * width), 4), 32)
-    count = min(most, -(-math.prod(lengths) // _RUN))
-    rows, columns = _choose_strips(height, width), _choose_strips(width, height)
+    count = min(max(2**16 // (height * width), 4), 32, -(-math.prod(lengths) // _RUN))
+
+    def choose_strips(length: int, other: int) -> Any:
+        strips = _SIDE**2 // min(other, _SIDE) // _STRIP
+        starts = np.linspace(0, length - _STRIP, strips).astype(int)
+        return np.add.outer(starts, range(_STRIP)).ravel() if length > strips * _STRIP else np.s_[:]
 
     def cut(run: int, values: Any) -> Any:
         index = [run % i.stop if isinstance(i, slice) else i for i in axes]
@@ -88,28 +76,18 @@ def plan_sample(stack: Stack, channel: tuple[Any, ...], options: Options) -> lis
             start = max(lengths[series] - _RUN, 0) * run // max(count - 1, 1)
             index[series] = slice(start, start + _RUN)
         frames = values[tuple(index)].reshape(-1, height, width)
-        return frames[:, rows][:, :, columns]
+        return frames[:, choose_strips(height, width)][:, :, choose_strips(width, height)]
 
-    return [lambda values, run=run: cut(run, values) for run in range(count)]
-
-
-def _choose_strips(length: int, other: int) -> Any:
-    """An index of evenly spread strips along one axis of a frame, or of all of it."""
-    count = _SIDE**2 // min(other, _SIDE) // _STRIP
-    if length <= count * _STRIP:
-        return slice(None)
-    starts = np.linspace(0, length - _STRIP, count).astype(int)
-    return np.add.outer(starts, np.arange(_STRIP)).ravel()
+    return [partial(cut, run) for run in range(count)]
 
 
 def diagnose_noise(runs: Sequence[Pixels], options: Options, unsure: bool) -> Diagnosis | None:
     """The noise of a channel, from its sample. If `unsure`, None where the frames disagree."""
     if not runs:
         return Diagnosis(options.noise or COUNTS, options.dispersion or math.inf)
-    runs = [leave_out_defects(run, None, image=options.matrix is None) for run in runs]
-    if options.matrix is not None:  # neighbouring measurements need not agree, if they are counts
-        return identify_noise(runs, options.dispersion, image=False)
-    return None if unsure and disagree(runs) else identify_noise(runs, options.dispersion)
+    image = options.matrix is None
+    runs = [leave_out_defects(run, None, image=image) for run in runs]
+    return None if unsure and disagree(runs) else identify_noise(runs, options.dispersion, image)
 
 
 def diagnose_optics(
@@ -171,8 +149,8 @@ def screen_and_warn(pixels: Pixels, found: Diagnosis, options: Options) -> Pixel
             "pixels that are flagged, blank, hot, dead or at the ceiling of their counter were "
             "left out: see result.ignored"
         )
-    if found.psf_change:
-        warn(f"the psf was {found.psf_change}")
-    if found.doubt:
-        warn(found.doubt)
+    for message in filter(
+        None, [found.psf_change and f"the psf was {found.psf_change}", found.doubt]
+    ):
+        warn(message)
     return kept

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -108,6 +108,25 @@ class Stack:
             signals = signals[0]  # saves a copy
         array = np.asarray(signals, dtype).reshape(self.outer + self.shape)
         return np.ascontiguousarray(array.transpose(np.argsort(self.order)))
+
+    @property
+    def may_differ(self) -> bool:
+        """Whether signals lie along an axis that has no name, and so could hold channels."""
+        axes = zip(self.outer_letters, self.outer, strict=True)
+        return any(letter == UNKNOWN and length > 1 for letter, length in axes)
+
+    @property
+    def channels(self) -> tuple[int, ...]:
+        """`outer`, with 1 for each axis along which the signals share a detector."""
+        axes = zip(self.outer_letters, self.outer, strict=True)
+        return tuple(length if letter in "CH" else 1 for letter, length in axes)
+
+    def list_channels(self) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:
+        """For each channel, an index into `outer` of all its signals, and of the middle one."""
+        for place in np.ndindex(self.channels):
+            axes = zip(place, self.channels, self.outer, strict=True)
+            index = tuple(i if own == length else slice(length) for i, own, length in axes)
+            yield index, tuple(i if isinstance(i, int) else i.stop // 2 for i in index)
 
     def map(
         self, function: Callable[[tuple[int, ...], int], Outcome], workers: int

@@ -27,9 +27,8 @@ from pybernstop.inputs.noise import COUNTS, Noise
 class Pixels(NamedTuple):
     """Checked arrays of one shape. An ignored pixel has no counts and no exposure (or trials).
 
-    `gain`, `offset` and `read` describe independent pixels whose large sums have the variance that
-    the `Noise` gives them, so they include its correlation. `blank` pixels are ignored ones that
-    lie outside the picture, and stay 0 in the image.
+    `gain`, `offset`, `read` and `correlation` are those of the `Noise`. `blank` pixels are ignored
+    ones that lie outside the picture, and stay 0 in the image.
     """
 
     counts: NDArray[Any]
@@ -39,6 +38,7 @@ class Pixels(NamedTuple):
     gain: Floats
     offset: Floats
     read: Floats
+    correlation: Floats
     blank: Booleans
 
     @property
@@ -57,11 +57,22 @@ class Pixels(NamedTuple):
         return self._replace(counts=counts, exposure=exposure, ignored=self.ignored | left_out)
 
     def with_noise(self, noise: Noise) -> Pixels:
-        """With this `noise`. One that has maps was given to `as_pixels`, and is there already."""
-        if noise is COUNTS or any(np.ndim(value) for _, value in noise.items()):
+        """With those parameters of the `noise` that are single numbers. Maps came with the rest."""
+        if noise is COUNTS:
             return self
-        gain, offset, read = _fold_correlation(self.counts.shape, **dict(noise.items()))
-        return self._replace(gain=gain, offset=offset, read=read)
+        numbers = {name: value for name, value in noise.items() if not np.ndim(value)}
+        shape = self.counts.shape
+        return self._replace(**{name: np.broadcast_to(x, shape) for name, x in numbers.items()})
+
+    def as_independent(self, power: float = 1.0) -> Pixels:
+        """Independent pixels whose variance is raised by this `power` of the correlation.
+
+        With a power of 1, their large sums have the variance that those of the real pixels have.
+        """
+        if not any(self.correlation.strides) and self.correlation.flat[0] == 1:
+            return self
+        factor, one = self.correlation**power, np.broadcast_to(1.0, self.counts.shape)
+        return self._replace(gain=self.gain * factor, read=self.read * factor**0.5, correlation=one)
 
 
 def as_pixels(
@@ -97,7 +108,7 @@ def as_pixels(
     if trials is not None:
         require("background", stray, stray < 1, "a probability below 1 when trials are given")
         detections = binomial_data(counts, trials, ignored)
-        return Pixels(*detections, stray, left_out, one, zero, zero, nothing)
+        return Pixels(*detections, stray, left_out, one, zero, zero, one, nothing)
     lit = rates("exposure", 1.0 if exposure is None else exposure, ignored)
     if ignored.any():
         values = np.where(ignored, np.zeros((), values.dtype), values)
@@ -108,17 +119,9 @@ def as_pixels(
         possible = (lit > 0) | (stray > 0) | (values == 0) | np.any(offset) | np.any(read)
         require("counts", values, possible, "0 where there is no exposure, unless masked")
         values = values * (lit > 0)
-    noise = _fold_correlation(shape, gain=gain, offset=offset, read=read, correlation=correlation)
-    return Pixels(values, lit, stray, left_out, *noise, nothing)
-
-
-def _fold_correlation(shape: tuple[int, ...], **noise: Any) -> tuple[Floats, Floats, Floats]:
-    """The `gain`, `offset` and `read` of `Pixels` that have this `shape`."""
-    for name, values in noise.items():
-        broadcast(name, np.asarray(values), shape)
-    gain, offset, read, correlation = map(np.asarray, noise.values())
-    gain, read = (np.broadcast_to(x, shape) for x in (gain * correlation, read * correlation**0.5))
-    return gain, np.broadcast_to(offset, shape), read
+    noise = {"gain": gain, "offset": offset, "read": read, "correlation": correlation}
+    maps = {name: broadcast(name, np.asarray(x), shape) for name, x in noise.items()}
+    return Pixels(values, lit, stray, left_out, **maps, blank=nothing)
 
 
 def require_counts(values: NDArray[Any]) -> None:

@@ -16,6 +16,10 @@ from pybernstop.model.counting import remove_negatives, round_keeping_sums
 from pybernstop.model.likelihoods import Binomial, Likelihood, NegativeBinomial
 from pybernstop.model.operators import Operator
 
+# Every method expects white noise, and takes smooth noise for part of the scene. So the variance is
+# raised by this power of the correlation, where 1 would match the lowest frequencies (empirical).
+_SMOOTHING = 1.5
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -47,6 +51,7 @@ def observe(
     A detector's values y become counts (y − offset)/gain + (read/gain)², whose variance is their
     mean. They are `rounded` for a method that needs whole numbers.
     """
+    pixels = pixels.as_independent(_SMOOTHING)
     counts: Floats = np.array(pixels.counts, np.float64, order="C")
     exposure, background = _compact(pixels.exposure), _compact(pixels.background)
     gain, offset, read = map(_compact, (pixels.gain, pixels.offset, pixels.read))

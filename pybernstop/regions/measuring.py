@@ -96,7 +96,7 @@ def measure(
         if findings is not None:
             # Where the excess variance is in doubt, the wider interval is the safer.
             found = replace(findings.item(index), **findings.item(index).alternative)
-            own = leave_out_defects(own, found.noise).with_noise(found.noise)
+            own = leave_out_defects(own, found.noise).with_noise(found.noise).as_independent()
             if (saturated := own_labels[own.saturated & (own_labels > 0)]).size:
                 warn(f"means are too low where pixels are saturated, as in region {saturated[0]}")
         signals.append(estimate_means(own, own_labels, count, found, workers))
