@@ -6,8 +6,10 @@ from pybernstop._warnings import DataWarning
 from pybernstop.acquisition.planning import Forecast, plan
 from pybernstop.acquisition.sampling import OutOfPulsesWarning, replay, simulate
 from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning
+from pybernstop.diagnosing import diagnose
 from pybernstop.diagnosis.calibration import find_defects, fit_noise
 from pybernstop.diagnosis.dispersion import fit_dispersion
+from pybernstop.diagnosis.findings import Diagnosis
 from pybernstop.files.measurement import Calibration, Measurement
 from pybernstop.files.reading import read, read_pulses, read_rois
 from pybernstop.files.rois import Rois
@@ -36,6 +38,7 @@ __all__ = [
     "ConvergenceWarning",
     "DataWarning",
     "Depth",
+    "Diagnosis",
     "Estimate",
     "Forecast",
     "Lifetime",
@@ -51,6 +54,7 @@ __all__ = [
     "__version__",
     "depth",
     "design",
+    "diagnose",
     "estimate",
     "find_defects",
     "fit_dispersion",

@@ -109,8 +109,8 @@ def reconstruct(
     wavelet
         An orthonormal wavelet of PyWavelets, for ``method="wavelet"``.
     noise
-        A `Noise`; ``Noise()`` is counts. ``"auto"`` takes counts too, unless the method is
-        ``"auto"`` and the data clearly show a gain or an offset. An offset stays in the image
+        A `Noise`; ``Noise()`` is counts. Under the method ``"auto"``, ``"auto"`` is what `diagnose`
+        finds, once for each channel. A named method takes counts. An offset stays in the image
         unless it is also the `background`.
     dispersion
         r, or ``math.inf`` for Poisson counts. ``"auto"`` estimates it where a `psf` or an
@@ -164,52 +164,30 @@ def reconstruct(
     """
     check_choice("method", method, METHODS)
     check_choice("solver", solver, SOLVERS)
-    check_choice("boundary", boundary, BOUNDARIES)
     if wavelet != "db4":  # the default needs no check, and so no import of PyWavelets
         check_wavelet(wavelet)
     if method == "wavelet":
         WaveletBasis(wavelet, (1,))  # refuses one that is not orthonormal before any work is done
-    given_noise = as_noise(noise)
-    given_dispersion = None if _is_auto("dispersion", dispersion) else as_dispersion(dispersion)
     given_weight = None if _is_auto("weight", weight) else as_number("weight", weight)
-    optional = {"trials": trials, "exposure": exposure, "psf": psf, "operator": operator}
-    optional |= {"shape": shape, "axes": axes, "weight": given_weight}
-    used = {name: value is not None for name, value in optional.items()} | {
-        "solver": solver != "auto",
-        "noise": given_noise not in (None, COUNTS),
-        "dispersion": given_dispersion not in (None, math.inf),
-        "background": "background" in METHODS[method] and bool(np.any(background)),
-    }
-    _check_pairings(method, {name for name in used if used[name]})
-
-    data = prepare(
+    tuned = {"weight": given_weight is not None, "solver": solver != "auto"}
+    data, options = prepare_call(
         counts,
-        axes if operator is None else range(len(shape_of("counts", counts))),
-        volume=wants_volume(psf, method),
-        frames_first=method in ("auto", "learned") and psf is None and operator is None,
-        noise=given_noise,
-        trials=trials,
-        exposure=exposure,
-        background=background,
-        mask=mask,
-    )
-    control = Control.checked(
-        _TOLERANCES[method] if tol is None else tol, max_iter, count_workers(workers)
-    )
-    options = Options(
-        method=method,
-        weight=given_weight,
-        wavelet=wavelet,
-        binomial=trials is not None,
-        noise=given_noise if trials is None else COUNTS,
-        dispersion=given_dispersion if trials is None else math.inf,
-        psf=None if psf is None else as_psf(data.match_psf(psf), len(data.stack.shape)),
+        {"trials": trials, "exposure": exposure, "background": background, "mask": mask},
+        method,
+        {name for name in tuned if tuned[name]},
+        noise=noise,
+        dispersion=dispersion,
+        psf=psf,
         boundary=boundary,
-        matrix=None if operator is None else as_matrix(operator, shape, data.stack.whole),
-        letters=data.stack.letters,
-        control=replace(control, solver=solver),
-        seed=int(np.random.default_rng(rng).integers(2**63)),
+        operator=operator,
+        shape=shape,
+        axes=axes,
+        workers=workers,
+        rng=rng,
     )
+    tol = _TOLERANCES[method] if tol is None else tol
+    control = replace(Control.checked(tol, max_iter, options.control.workers), solver=solver)
+    options = replace(options, weight=given_weight, wavelet=wavelet, control=control)
     if data.lazy and operator is None:
         from pybernstop.tiling import reconstruct_lazily
 
@@ -224,6 +202,61 @@ def reconstruct(
         image=data.label_map(result.image),
         error=None if result.error is None else data.label_map(result.error),
         ignored=data.label_map(result.ignored, attributes=False),
+    )
+
+
+def prepare_call(
+    counts: ArrayLike,
+    arrays: dict[str, Any],
+    method: str,
+    tuned: set[str],
+    *,
+    noise: Noise | str,
+    dispersion: float | str,
+    psf: ArrayLike | None,
+    boundary: str,
+    operator: Any,
+    shape: int | Sequence[int] | None,
+    axes: Axes,
+    workers: int | None,
+    rng: Seed,
+) -> tuple[Prepared, Options]:
+    """Check the arguments that describe the data, which `diagnose` takes too.
+
+    `arrays` are the trials, exposure, background and mask. `tuned` names the estimator's own
+    options that were given.
+    """
+    check_choice("boundary", boundary, BOUNDARIES)
+    given_noise, trials = as_noise(noise), arrays["trials"]
+    given_dispersion = None if _is_auto("dispersion", dispersion) else as_dispersion(dispersion)
+    optional = {"trials": trials, "exposure": arrays["exposure"], "psf": psf, "operator": operator}
+    optional |= {"shape": shape, "axes": axes}
+    used = {name: value is not None for name, value in optional.items()} | {
+        "noise": given_noise not in (None, COUNTS),
+        "dispersion": given_dispersion not in (None, math.inf),
+        "background": "background" in METHODS[method] and bool(np.any(arrays["background"])),
+    }
+    _check_pairings(method, tuned | {name for name in used if used[name]})
+
+    data = prepare(
+        counts,
+        axes if operator is None else range(len(shape_of("counts", counts))),
+        volume=wants_volume(psf, method),
+        frames_first=method in ("auto", "learned") and psf is None and operator is None,
+        noise=given_noise,
+        **arrays,
+    )
+    return data, Options(
+        method=method,
+        binomial=trials is not None,
+        noise=given_noise if trials is None else COUNTS,
+        dispersion=given_dispersion if trials is None else math.inf,
+        psf=None if psf is None else as_psf(data.match_psf(psf), len(data.stack.shape)),
+        boundary=boundary,
+        matrix=None if operator is None else as_matrix(operator, shape, data.stack.whole),
+        letters=data.stack.letters,
+        control=Control(workers=count_workers(workers)),
+        seed=int(np.random.default_rng(rng).integers(2**63)),
     )
 
 

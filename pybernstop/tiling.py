@@ -61,22 +61,15 @@ class _Fact(Delayed):
 
 def reconstruct_lazily(data: Prepared, options: Options) -> Reconstruction:
     """The result for Dask counts. Every attribute of it is lazy."""
-    stack, given = data.stack, data.arrays
     options = replace(options, control=options.control.with_workers(1))  # Dask shares out the cores
-    sampler, last = make_sampler(stack.shape, options), range(-len(stack.axes), 0)
-    cuts = _cuts(sampler)
-    chunks = (*((1,) * length for length in stack.outer), *cuts)
-    numbers = {name: value for name, value in given.items() if not np.ndim(value)}
-    names = [name for name in given if name not in numbers]
-    sources = [_as_dask(name, given[name], stack.whole) for name in names]
-    read = partial(_pixels, numbers, names, len(stack.outer))
+    stack, sampler = data.stack, make_sampler(data.stack.shape, options)
+    cuts, last = _cuts(sampler), range(-len(stack.axes), 0)
+    chunks, bare = (*((1,) * length for length in stack.outer), *cuts), [0] * len(cuts)
+    sources, read, excerpts, found = _survey(data, options, sampler)
 
     def tiles(margins: Sequence[int], after: Any = None) -> list[Any]:
         return [_cut_tiles(values, stack, chunks, margins, after) for values in sources]
 
-    bare, signals = [0] * len(cuts), [_split(values, stack) for values in sources]
-    excerpts = _excerpts(options, sampler, read, tiles(bare))
-    found = _diagnose(options, stack, partial(_pixels, numbers, names, 0), signals, excerpts)
     # Input that is read afresh, once what it waits for is done, need not all be held in memory.
     held = sum(values.nbytes for values in sources) <= _HELD_BYTES
     guessed = options.psf is not None or (options.method == "auto" and options.noise is None)
@@ -98,6 +91,46 @@ def reconstruct_lazily(data: Prepared, options: Options) -> Reconstruction:
     parts = _boxes(_without_maps, results).rechunk(-1)
     facts: dict[str, Any] = {name: _fact(name, parts, stack) for name in FACTS}
     return Reconstruction(**maps, **facts)
+
+
+def diagnose_lazily(data: Prepared, options: Options) -> tuple[NDArray[np.object_], Any]:
+    """The diagnosis of each signal, which is computed now, and a lazy mask of what is left out."""
+    stack, sampler = data.stack, make_sampler(data.stack.shape, options)
+    sources, read, excerpts, lazy = _survey(data, options, sampler)
+    if None in (found := lazy.compute()):
+        alone = _boxes(lambda _, excerpt: diagnose_alone(excerpt.item()[0], options), excerpts)
+        found = np.where(np.equal(found, None), alone.compute(), found)  # type: ignore[call-overload]
+    found, chunks = (
+        found.reshape(stack.outer),
+        (*excerpts.chunks[: len(stack.outer)], *_cuts(sampler)),
+    )
+
+    def screen(*blocks: Any, block_id: tuple[int, ...]) -> Any:
+        settings = apply_findings(found[block_id[: len(stack.outer)]], options)
+        return screen_pixels(read(*blocks), settings).ignored.reshape(blocks[0].shape)
+
+    tiles = (_cut_tiles(values, stack, chunks, [0] * len(stack.axes), None) for values in sources)
+    mask = da.map_blocks(screen, *tiles, meta=np.empty((0,) * len(chunks), bool))
+    return found, mask.transpose(np.argsort(stack.order).tolist())
+
+
+def _survey(
+    data: Prepared, options: Options, sampler: Sampler
+) -> tuple[list[Any], Callable[..., Pixels], Any, Any]:
+    """The arrays, what makes `Pixels` of their blocks, and each signal's excerpt and diagnosis."""
+    stack, given = data.stack, data.arrays
+    numbers = {name: value for name, value in given.items() if not np.ndim(value)}
+    names = [name for name in given if name not in numbers]
+    sources = [_as_dask(name, given[name], stack.whole) for name in names]
+    read = partial(_pixels, numbers, names, len(stack.outer))
+    chunks, bare = (*((1,) * n for n in stack.outer), *_cuts(sampler)), [0] * len(stack.axes)
+    tiles = [_cut_tiles(values, stack, chunks, bare, None) for values in sources]
+    excerpts, signals = (
+        _excerpts(options, sampler, read, tiles),
+        [_split(x, stack) for x in sources],
+    )
+    found = _diagnose(options, stack, partial(_pixels, numbers, names, 0), signals, excerpts)
+    return sources, read, excerpts, found
 
 
 def _as_dask(name: str, values: Any, shape: tuple[int, ...]) -> Any:

@@ -9,7 +9,16 @@ from typing import Any, NoReturn
 import click
 
 from pybernstop import __version__
-from pybernstop.cli import acquiring, demo, measuring, planning, reconstructing, rules, timing
+from pybernstop.cli import (
+    acquiring,
+    demo,
+    diagnosing,
+    measuring,
+    planning,
+    reconstructing,
+    rules,
+    timing,
+)
 from pybernstop.cli.command import FAILURES, cause_of, say
 
 
@@ -47,6 +56,7 @@ class _Group(click.Group):
         acquiring.simulate,
         acquiring.simulate_counts,
         acquiring.replay,
+        diagnosing.diagnose,
         reconstructing.reconstruct,
         measuring.measure,
         timing.lifetime,

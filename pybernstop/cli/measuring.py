@@ -15,6 +15,7 @@ from pybernstop.cli.parameters import (
     background_of,
     counts_and_trials,
     loaded,
+    name_unit,
     noise_options,
     number_or_auto,
     number_or_source,
@@ -42,6 +43,7 @@ from pybernstop.inputs.preparation import prepare
     mask=(source, "1 where a pixel is to be ignored."),
 )
 @noise_options
+@option("photons", default=False)
 @option("level", float, "The confidence level of the intervals.", 0.95)
 def measure(
     counts: Source, labels: Source, trials: float | Source | None, level: float, **options: Any
@@ -56,16 +58,16 @@ def measure(
     Examples:
       pybernstop measure scan.ptu cells.tif
       pybernstop measure movie.tif RoiSet.zip -o table.csv
-      pybernstop measure frame.tif cells.tif --gain 2.2 --offset 100 --background 100 -o table.csv
+      pybernstop measure frame.tif cells.tif --gain 2.2 --offset 100 --read 3 --photons -o table.csv
     """
     found, pulses = counts_and_trials(counts, trials)
     options["background"] = background_of(found, options["background"])
     values, (layers, names) = with_names(found), load_labels(labels, found)
+    unit = name_unit(pulses, options["photons"])
     options = with_noise(loaded(options, found))
     regions = join_regions([bs.measure(values, layer, pulses, **options) for layer in layers])
     outer_letters = prepare(values, match_labels(layers[0], values)[1]).stack.outer_letters
     table = tabulate_regions(regions, level, outer_letters, found.calibration, names)
-    unit = "counts per unit exposure" if pulses is None else "probability per pulse"
     noise, dispersion = np.asarray(regions.noise), np.asarray(regions.dispersion)
     lines = [format_table(table), f"In {unit}, with {100 * level:g}% intervals"]
     if pulses is None:

@@ -193,10 +193,12 @@ _NOISE = {
     "gain": "In variance = gain * (mean - offset) + read^2. 1 insists on counts; by default, auto.",
     "offset": "The mean value without light. It stays in the result unless it is the --background.",
     "read": "The standard deviation without light.",
+    "correlation": "The variance of a large sum of pixels, over the sum of their variances.",
 }
 _SHARED = {
     "trials": (number_or_source, "Pulses spent on each pixel. By default, those in the file."),
     "exposure": (number_or_source, "The mean count is exposure * signal + background."),
+    "photons": (bool, "Give results in photons, by the --gain and the --offset."),
     "psf": (
         number_or_source,
         "A PSF, centred at index size // 2, or a Gaussian's sigma in pixels.",
@@ -249,10 +251,34 @@ def noise_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_noise(options: dict[str, Any]) -> dict[str, Any]:
-    """The loaded options, with one `noise` in place of its parameters: "auto" if none is given."""
+    """The loaded options, with one `noise` in place of its parameters: "auto" if none is given.
+
+    With `photons`, the gain joins the exposure and the offset joins the background.
+    """
     given = {name: options[name] for name in _NOISE if options[name] is not None}
     rest = {name: value for name, value in options.items() if name not in _NOISE}
+    if rest.pop("photons", False):
+        if not {"gain", "offset"} <= set(given):
+            raise ValueError(
+                "--photons needs the camera's --gain and its --offset, as in dark frames: "
+                "a fitted offset is too low by read^2 / gain"
+            )
+        gain, offset, light, stray = (
+            given["gain"],
+            given["offset"],
+            rest["exposure"],
+            rest["background"],
+        )
+        rest["exposure"] = gain if light is None else np.multiply(light, gain)
+        rest["background"] = np.add(stray, offset) if np.any(stray) else offset
     return rest | {"noise": Noise(**given) if given else "auto"}
+
+
+def name_unit(pulses: Any, photons: bool) -> str:
+    """The unit of a result, for counts with these trials and for the option --photons."""
+    if pulses is not None:
+        return "probability per pulse"
+    return f"{'photons' if photons else 'counts'} per unit exposure"
 
 
 def _fresh_seed() -> int:

@@ -21,6 +21,7 @@ from pybernstop.cli.parameters import (
     background_of,
     counts_and_trials,
     loaded,
+    name_unit,
     noise_options,
     number_or_auto,
     number_or_source,
@@ -72,6 +73,7 @@ _MODEL = ("exposure", "background", "psf", "boundary", "mask", "axes")
     rng=(),
 )
 @noise_options
+@option("photons", default=False)
 @optics_options
 @option("error", target, "Also write each pixel's standard error to this file.")
 @click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
@@ -94,7 +96,7 @@ def reconstruct(
       pybernstop reconstruct scan.ptu -o image.tif --error error.tif --plot image.png
       pybernstop reconstruct *.tif -o folder/
       pybernstop reconstruct big.zarr -o image.zarr
-      pybernstop reconstruct frame.tif --gain 2.2 --offset 100 --read 3.3 -o image.tif
+      pybernstop reconstruct frame.tif --gain 2.2 --offset 100 --read 3.3 --photons -o image.tif
       pybernstop reconstruct counts.csv --trials 200 -o image.tif
       pybernstop reconstruct data.mat:counts --psf data.mat:psf -o image.npy
       pybernstop reconstruct stack.tif --na 1.4 --wavelength 0.52 --pinhole 1 -o image.tif
@@ -110,6 +112,7 @@ def reconstruct(
     psf, remark = take_psf(options, found)
     if not (same_grid := options["operator"] is None):
         options["operator"] = load_operator(options["operator"])
+    unit = name_unit(pulses, options["photons"])
     options = with_noise(loaded(options, found)) | {"psf": psf}
     if same_grid:
         volume = wants_volume(psf, options["method"])
@@ -125,7 +128,6 @@ def reconstruct(
     paths = {name: path for name, path in (("image", output), ("error", error)) if path}
     if lazy:
         result = compute_into(result, paths, found.calibration, scheduler, options["workers"])
-    unit = "counts per unit exposure" if pulses is None else "probability per pulse"
     summary = {"shape": shape, "unit": unit, "axes": options["axes"]}
     text = f"Shape {shape}, in {unit}{remark}"
     if found.background is not None and options["background"] is found.background:

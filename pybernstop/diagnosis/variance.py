@@ -168,11 +168,15 @@ def _weigh_excess(
     white, skewness = is_white(np.maximum(slopes, -slopes / 2).min()), own.average(own.skewness)
     least = own.average(np.sqrt(own.power) / own.mean)
     skewed = _ramp("skewed", skewness / max(least, _CLEAR * own.chance))
-    lenient = max(graded, lead < 1, np.mean(values == 0) < 0.1)
-    dense = _ramp("dense", max(skewness / (1 + lenient), 2.4 * own.stars.mean()))
+    lenient, stars = max(graded, lead < 1, np.mean(values == 0) < 0.1), 2.4 * own.stars.mean()
+    dense = _ramp("dense", max(skewness / (1 + lenient), stars))
     lawful = max(strong, min(max(lead + 1.5 * graded - 0.5, 0), 1))
     belief = fits * white * skewed * dense * lawful
-    unfiltered = white * _ramp("skewed", (skewness + chance) / least) * _ramp("dense", skewness / 2)
+    unfiltered = (
+        white
+        * _ramp("skewed", (skewness + chance) / least)
+        * _ramp("dense", max(skewness / 2, stars))
+    )
     filtered = own.average(own.fall).min() > colour.max() + 0.5  # as by interpolation
     filtered *= skewed * _ramp("graded", contrast / implied) * _ramp("dense", 2 * skewness)
     if curve is not own:

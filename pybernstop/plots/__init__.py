@@ -1,5 +1,6 @@
 """Matplotlib plots. Each draws on the axes it is given, or on a new figure, and returns them."""
 
+from pybernstop.plots.diagnosis import plot_diagnosis
 from pybernstop.plots.images import plot_counts, plot_image
 from pybernstop.plots.reconstruction import plot_reconstruction
 from pybernstop.plots.regions import plot_regions
@@ -10,6 +11,7 @@ __all__ = [
     "STRATEGIES",
     "plot_counts",
     "plot_depth",
+    "plot_diagnosis",
     "plot_dwell",
     "plot_error",
     "plot_forecast",

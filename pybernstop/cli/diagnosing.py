@@ -1,0 +1,75 @@
+"""The command that says what a file shows of its detector."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+import numpy as np
+
+import pybernstop as bs
+from pybernstop import plots
+from pybernstop.cli.command import Command, Outcome
+from pybernstop.cli.forward_model import optics_options, take_psf
+from pybernstop.cli.parameters import (
+    Source,
+    background_of,
+    counts_and_trials,
+    loaded,
+    noise_options,
+    number_or_auto,
+    number_or_source,
+    options_of,
+    signal_axes,
+    source,
+    with_names,
+    with_noise,
+)
+from pybernstop.files.writing import SUFFIXES
+from pybernstop.inputs.axes import wants_volume
+
+
+@click.command(cls=Command, writes=SUFFIXES, optional=True)
+@click.argument("counts", type=source)
+@options_of(
+    bs.diagnose,
+    trials=(),
+    dispersion=(number_or_auto, "r, in variance = mean + mean^2 / r; inf is Poisson."),
+    exposure=(),
+    background=(number_or_source, "Stray counts or, with trials, their probability per pulse."),
+    psf=(),
+    boundary=(),
+    mask=(source, "1 where a pixel is to be ignored."),
+    axes=(),
+    workers=(),
+)
+@noise_options
+@optics_options
+def diagnose(counts: Source, trials: float | Source | None, **options: Any) -> Outcome:
+    """Say what COUNTS show of their bad pixels, their noise and their PSF.
+
+    These are the findings that reconstruct uses by default. The output is the mask of the pixels
+    that are left out.
+
+    \b
+    Examples:
+      pybernstop diagnose movie.tif --plot noise.png
+      pybernstop diagnose frame.tif --psf bead.tif -o mask.tif
+    """
+    found, pulses = counts_and_trials(counts, trials, lazy=True)
+    options["background"] = background_of(found, options["background"])
+    psf, _ = take_psf(options, found)
+    options = with_noise(loaded(options, found)) | {"psf": psf}
+    options["axes"] = signal_axes(found, options["axes"], volume=wants_volume(psf, "auto"))
+    diagnosis = bs.diagnose(with_names(found), pulses, **options)
+    lines = [str(diagnosis)]
+    if "noise" in diagnosis.options and not any(np.ndim(x) for _, x in diagnosis.noise.items()):
+        flags = (f"--{name} {value:.6g}" for name, value in diagnosis.noise.items())
+        lines.append(f"For other files from this detector, give {' '.join(flags)}")
+    return Outcome(
+        diagnosis.summary(),
+        "\n".join(lines),
+        lambda path: bs.write(path, diagnosis.mask.astype(np.uint8), like=found),
+        lambda axs: plots.plot_diagnosis(diagnosis, axs=axs),
+        (1, 2),
+    )

@@ -1,0 +1,99 @@
+"""`diagnose`, which shows what `reconstruct` would find out about a data set."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pybernstop._checks import Seed
+from pybernstop.diagnosis.examining import apply_findings, diagnose_signals, screen_pixels
+from pybernstop.diagnosis.findings import Diagnosis
+from pybernstop.inputs.axes import Stack
+from pybernstop.inputs.noise import Noise
+from pybernstop.inputs.preparation import Axes
+from pybernstop.reconstruction import prepare_call
+
+
+def diagnose(
+    counts: ArrayLike,
+    trials: ArrayLike | None = None,
+    *,
+    noise: Noise | str = "auto",
+    dispersion: float | str = "auto",
+    exposure: ArrayLike | None = None,
+    background: ArrayLike = 0.0,
+    psf: ArrayLike | None = None,
+    boundary: str = "reflect",
+    operator: Any = None,
+    shape: int | Sequence[int] | None = None,
+    mask: ArrayLike | None = None,
+    axes: Axes = None,
+    workers: int | None = None,
+    rng: Seed = 0,
+) -> Diagnosis:
+    """What the data show of their bad pixels, their noise and their PSF.
+
+    These are the findings that `reconstruct` uses by default. The frames and planes of a channel
+    share one model,
+
+        variance = gain·(μ − offset) + read² + (μ − offset)²/dispersion,
+
+    which is fitted to the differences between successive frames, or else to the finest detail of
+    one. Whole numbers are taken for counts unless they clearly show otherwise.
+
+    Parameters
+    ----------
+    counts, trials, noise, dispersion, exposure, background, psf, boundary, operator, shape, mask, axes, workers, rng
+        As for `reconstruct`. What is given is kept. Of a Dask array only a sample is read at once,
+        and the mask is lazy.
+
+    Returns
+    -------
+    Diagnosis
+        Print it, plot it with `plots.plot_diagnosis`, or pass its `options` on.
+
+    Examples
+    --------
+    >>> photons = np.random.default_rng(0).poisson(np.linspace(1, 30, 64), (6, 64, 64))
+    >>> frames = np.rint(100 + 4.3 * photons + np.random.default_rng(1).normal(0, 2, photons.shape))
+    >>> frames[:, :, 20] = 0
+    >>> found = diagnose(frames)
+    >>> round(found.noise.gain), bool(found.mask[:, :, 20].all()), sorted(found.options)
+    (4, True, ['mask', 'noise'])
+    """  # noqa: E501
+    model = {"noise": noise, "dispersion": dispersion, "psf": psf, "boundary": boundary}
+    model |= {"operator": operator, "shape": shape, "axes": axes, "workers": workers, "rng": rng}
+    arrays = {"trials": trials, "exposure": exposure, "background": background, "mask": mask}
+    data, options = prepare_call(counts, arrays, "auto", set(), **model)  # type: ignore[arg-type]
+    if data.lazy and operator is None:
+        from pybernstop.tiling import diagnose_lazily
+
+        found, left_out = diagnose_lazily(data, options)
+    else:
+        signals = data.pixels()
+        found = diagnose_signals(signals, data.stack, options)
+        each = (
+            screen_pixels(signals.part(i), apply_findings(x, options))
+            for i, x in np.ndenumerate(found)
+        )
+        left_out = data.stack.join([pixels.ignored for pixels in each], bool)
+    return _join_channels(found, data.stack, data.label_map(left_out, attributes=False))
+
+
+def _join_channels(found: NDArray[np.object_], stack: Stack, mask: Any) -> Diagnosis:
+    """One diagnosis of the whole array, from that of each signal."""
+    masks = mask.data if hasattr(mask, "dims") else mask
+    channels = []
+    for own in dict.fromkeys(found.flat):  # signals share one along whole axes, or not at all
+        index = tuple(slice(i.min(), i.max() + 1) for i in np.argwhere(found == own).T)
+        channels.append(replace(own, mask=masks.transpose(stack.order)[index]))
+    whole = replace(channels[0], mask=mask, dispersion=min(own.dispersion for own in channels))
+    if any(own.noise != whole.noise for own in channels):
+        table = np.array([[value for _, value in own.noise.items()] for own in found.flat]).T
+        table = table.reshape(-1, *stack.outer, *[1] * len(stack.axes))
+        whole = replace(whole, noise=Noise(*(x.transpose(np.argsort(stack.order)) for x in table)))
+    return replace(whole, channels=tuple(channels), alternative={}) if channels[1:] else whole

@@ -1,0 +1,53 @@
+"""The evidence for a diagnosis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pybernstop.inputs.axes import default_axes
+from pybernstop.plots.axes import or_row
+from pybernstop.plots.images import plot_image
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from pybernstop import Diagnosis
+
+
+def plot_diagnosis(found: Diagnosis, *, axs: Sequence[Axes] | None = None) -> Sequence[Axes]:
+    """The measured variance against the mean, with the model's curve; and the pixels left out.
+
+    `axs` are two. Each channel has a colour of its own. A dashed curve is the `alternative`.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from pybernstop import diagnose
+    >>> counts = np.random.default_rng(0).poisson(np.linspace(1, 30, 64), (64, 64))
+    >>> axs = plot_diagnosis(diagnose(counts), axs=Figure().subplots(1, 2))
+    >>> [ax.get_title() for ax in axs]
+    ['noise', 'pixels left out']
+    """
+    axs = or_row(axs, 2)
+    for number, own in enumerate(own for own in found.channels or [found] if own.mean.size):
+        mean = np.linspace(own.mean.min(), own.mean.max())
+        axs[0].plot(own.mean, own.variance, f"C{number}o")
+        used = {"noise": own.noise, "dispersion": own.dispersion}
+        for law, style in [(used, "-"), (used | own.alternative, "--")][: 1 + len(own.alternative)]:
+            noise, r = law["noise"], law["dispersion"]
+            variance = noise.variance(mean) + (mean - noise.offset) ** 2 / r  # type: ignore[union-attr, attr-defined]
+            label = f"{noise}" + f", dispersion {r:.3g}" * bool(np.isfinite(r))  # type: ignore[arg-type]
+            axs[0].plot(mean, variance, f"C{number}{style}", label=label)
+    if 0 < len(axs[0].lines) <= 12:
+        axs[0].legend(fontsize="small")
+    axs[0].set(title="noise", xlabel="mean", ylabel="variance of one pixel")
+    mask = getattr(found.mask, "data", None) if hasattr(found.mask, "dims") else found.mask
+    frames = tuple(set(range(found.mask.ndim)) - set(default_axes(found.mask.shape)))
+    fraction = np.asarray(np.mean(mask, axis=frames))  # type: ignore[arg-type]
+    plot_image(
+        fraction, ax=axs[1], title="pixels left out", label="fraction of the frames", vmin=0, vmax=1
+    )
+    return axs
