@@ -16,7 +16,7 @@ PATTERNS = {
     "even": lambda y, x, rng: np.ones(x.shape),
     "slope": lambda y, x, rng: 1 + 9 * (x + 0.5),
     "edge": lambda y, x, rng: np.where(x > 0.2, 20, 1),
-    "grain": lambda y, x, rng: rng.gamma(4, size=x.shape),
+    "grain": lambda y, x, rng: rng.lognormal(0, 0.55, x.shape),
     "spot": lambda y, x, rng: 1 + 40 * np.exp(-(x**2 + y**2) / 0.024),
     "specks": lambda y, x, rng: np.where(rng.random(x.shape) < 0.1, 10, 1),
 }

@@ -32,15 +32,16 @@ from pybernstop.model.smoothing import neighbours
 LEAST_FANO_FACTOR = 0.1  # binomial counts are taken to have at least this variance over their mean
 
 # Each population of a texture's pixels has a gamma shape, a brightness and a share of the pixels.
-# The contrast within a population is 1/√shape. Textures with bright pixels get a lower weight.
-_TEXTURES = [[(shape, 1, 1.0)] for shape in (100, 12, 4, 1.5, 0.5)] + [
+# Most textures have one population, whose contrast is 1/√shape. Four have a second, brighter one.
+_CONTRASTS = np.linspace(0.03, 1.31, 9)
+_TEXTURES = [[(contrast**-2, 1, 1.0)] for contrast in _CONTRASTS] + [
     [(shape, 1, 1 - share), (2, brightness, share)]
     for shape, brightness, share in ((3, 6, 0.06), (30, 8, 0.1), (10, 18, 0.03), (10, 50, 0.015))
 ]
-_PRIOR_WEIGHTS = [[1 if len(texture) == 1 else 1 / 4] for texture in _TEXTURES]
+_LOG_PRIORS = np.append(-_CONTRASTS, [-1.4] * 4)  # smooth textures are the most likely
 _POWER_PRECISION = 4  # the prior of the power is 1 ± 0.5
 _NEWTON_STEPS = 4
-_BATCH_PIXELS = 2**13  # regions are fitted in batches whose arrays stay in the cache
+_BATCH_PIXELS = 2**12  # regions are fitted in batches whose arrays stay in the cache
 
 
 def fit_rates(data: Likelihood, labels: Integers, workers: int) -> Floats:
@@ -77,7 +78,7 @@ def _average_over_textures(maps: Sequence[Floats], labels: Integers, pixels: Int
     table, sizes = [x.flat[pixels] for x in maps], np.unique_counts(labels.flat[pixels]).counts
     fits = [_fit_texture(table, sizes, texture) for texture in _TEXTURES]
     rate, variance, log_evidence = np.stack(fits, axis=1)
-    probability = softmax(log_evidence + np.log(_PRIOR_WEIGHTS), axis=0)
+    probability = softmax(log_evidence + _LOG_PRIORS[:, None], axis=0)
     # The average is of logarithms, because the rates of unlikely textures can be far too large.
     mean = np.exp(np.sum(probability * np.log(rate), axis=0))
     relative = np.sum(probability * (variance / rate**2 + np.log(rate / mean) ** 2), axis=0)
@@ -126,12 +127,14 @@ def _fit_texture(
         power += step
         log_level += np.clip(total(counts - expected) / on_level, -1, 1) - centre * step
 
-    modelled = total(expected / dwell)
-    rate = np.maximum(modelled + total((counts - expected) / nearby_dwell), modelled / 3)
-    # The variance is the posterior's, plus that of the residuals. These act on the rate directly,
-    # and through the level. Like any counting variance, it is scaled with the corrected rate.
+    modelled, correction = total(expected / dwell), total((counts - expected) / nearby_dwell)
+    rate = np.maximum(modelled + correction, modelled / 3)
+    # The variance is the posterior's, plus that of the residuals, which act on the rate directly
+    # and through the level. The correction is itself biased where a pixel's counts changed its
+    # neighbours' dwell, as in a scan, so half of it counts as a further error.
     through_level = total(slope / dwell - slope / nearby_dwell) / on_level
     influence = 1 / nearby_dwell + per_pixel(through_level)
-    variance = total((expected - slope) / dwell**2 + information * influence**2) * rate / modelled
+    variance = total((expected - slope) / dwell**2 + information * influence**2)
+    variance += (correction / 2) ** 2
     log_evidence = total(log_likelihood) + log_prior - np.log(on_level * on_power) / 2
     return np.stack([rate / sizes, variance / sizes**2, log_evidence])
