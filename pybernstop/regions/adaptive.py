@@ -40,8 +40,8 @@ _TEXTURES = [[(contrast**-2, 1, 1.0)] for contrast in _CONTRASTS] + [
 ]
 _LOG_PRIORS = np.append(-_CONTRASTS, [-1.4] * 4)  # smooth textures are the most likely
 _POWER_PRECISION = 4  # the prior of the power is 1 ± 0.5
-_NEWTON_STEPS = 4
-_BATCH_PIXELS = 2**12  # regions are fitted in batches whose arrays stay in the cache
+_NEWTON_STEPS = 3
+_BATCH_PIXELS = 2**13  # regions are fitted in batches whose arrays stay in the cache
 
 
 def fit_rates(data: Likelihood, labels: Integers, workers: int) -> Floats:

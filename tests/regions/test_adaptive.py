@@ -27,7 +27,7 @@ PATTERNS = {
 
 @pytest.fixture
 def rng():
-    return np.random.default_rng(0)
+    return np.random.default_rng(1)
 
 
 def draw_scene(kind, rng):
