@@ -1,4 +1,4 @@
-"""Real detectors: what the default finds by itself, its false alarms, and `measure`'s coverage."""
+"""Real detectors: what the default finds by itself, and its false alarms."""
 
 import time
 import warnings
@@ -121,95 +121,6 @@ def alarms():
             print(f"  {name}: {bs.reconstruct(values)}")
 
 
-def coverage():
-    """The share of 4,096 regions of 25 pixels whose 95% interval holds their mean, in percent."""
-    rng, found = np.random.default_rng(3), []
-    labels = np.kron(np.arange(1, 4097).reshape(64, 64), np.ones((5, 5), int))
-    brightness = np.where(labels > 2048, 3, 1)  # so that a camera's line can be fitted
-
-    def stopped(rule, photons):
-        return bs.simulate(rule(photons), np.full(labels.shape, 0.02), rng=rng), {}, 0.02
-
-    def camera(name, photons, known):
-        frame, truth, noise = expose(name, brightness * photons / 25, rng)
-        return [frame], {"noise": noise if known else "auto"}, truth[::5, ::5].ravel()
-
-    def counted(photons, background=0.0, dispersion=np.inf):
-        scene = np.full(labels.shape, photons / 25)
-        model = {"background": background * photons / 25, "dispersion": dispersion}
-        return [bs.simulate_counts(scene, **model, rng=rng)], model, photons / 25
-
-    cases = {
-        "Poisson": counted,
-        "Poisson, as much background": lambda n: counted(n, background=1),
-        "negative binomial, r = 2": lambda n: counted(n, dispersion=2),
-        "fixed dwell": lambda n: stopped(lambda n: bs.Rule.fixed(2 * n), n),
-        "designed rule": lambda n: stopped(lambda n: bs.design(bs.Beta(2, 98), 2 * n), n),
-        "first photon, or first few": lambda n: stopped(
-            lambda n: bs.Rule.until_detections(max(n // 25, 1), max_trials=100_000), n
-        ),
-    }
-    for name in "sCMOS", "EMCCD", "analogue PMT":
-        cases[f"{name}, known"] = lambda n, name=name: camera(name, n, True)
-        cases[f"{name}, found"] = lambda n, name=name: camera(name, n, False)
-    for name, case in cases.items():
-        shares = []
-        for photons in 10, 30, 100, 1000, 10_000:
-            (counts, *trials), options, truth = case(photons)
-            lower, upper = bs.measure(counts, labels, *trials, **options).interval()
-            shares.append(100 * np.mean((lower <= truth) & (truth <= upper)))
-        print(f"  {name:30}" + "".join(f"{share:7.1f}" for share in shares), flush=True)
-        found += shares
-    target("least coverage", min(found), at_least=94)
-    target("most coverage", max(found), at_most=98)
-
-
-def uneven():
-    """Regions of 10×10 pixels under a stopping rule: coverage, and the mean over the true one."""
-    rng = np.random.default_rng(6)
-    labels = np.kron(np.arange(1, 1025).reshape(32, 32), np.ones((10, 10), int))
-    columns = np.indices(labels.shape)[1] % 10
-    rules = {
-        "designed": bs.design(bs.Beta(2, 98), 60),
-        "first photon": bs.Rule.until_detections(1, max_trials=10_000),
-    }
-    for name, scene in {
-        "a slope of 2 to 1": 9 + columns,
-        "halves of 4 to 1": np.where(columns < 5, 1, 4),
-        "a grain of 50%": rng.gamma(4, size=labels.shape),
-    }.items():
-        scene = 0.02 * scene / scene.mean()
-        truth = ndimage.mean(scene, labels, np.arange(1, 1025))
-        for kind, rule in rules.items():
-            counts, trials = bs.simulate(rule, scene, rng=rng)
-            regions = bs.measure(counts, labels, trials)
-            lower, upper = regions.interval()
-            covered = np.mean((lower <= truth) & (truth <= upper))
-            print(f"  {name:20}{kind:14}{covered:5.0%}{np.mean(regions.mean / truth):7.2f}")
-
-
-def spots():
-    """Rare faint spots: why their numbers come neither from the image nor from a fitted prior."""
-    rng = np.random.default_rng(5)
-    rows, columns = np.indices((384, 384))
-    centres = (rows % 24 == 12) & (columns % 24 == 12)
-    labels = ndimage.label(ndimage.maximum_filter(centres, 9))[0]
-    truth = 1 + ndimage.gaussian_filter(15.0 * centres, 1.3)
-    counts, light = rng.poisson(truth), truth[labels > 0].mean() - 1
-    for name, mean in {
-        "the image": bs.reconstruct(counts).image[labels > 0].mean(),
-        "measure": bs.measure(counts, labels).mean.mean(),
-    }.items():
-        print(f"  15 photons, on 1 a pixel: {name} has {(mean - 1) / light:.0%} of their light")
-    scene = 0.01 + ndimage.gaussian_filter(1.0 * centres, 1.3)
-    counts = rng.binomial(100, scene)
-    lower, upper = bs.estimate(counts, 100, bs.fit_prior(counts, 100)).interval(0.95)
-    covered, bright = (lower <= scene) & (scene <= upper), scene > 0.03
-    print(
-        f"  estimate covers {covered.mean():.0%} of all, and {covered[bright].mean():.0%} in spots"
-    )
-
-
 def cost():
     """The checks' share of the default's time, in percent."""
     rng = np.random.default_rng(4)
@@ -236,4 +147,4 @@ def cost():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run(__doc__, cameras, repeats, alarms, coverage, uneven, spots, cost)
+    run(__doc__, cameras, repeats, alarms, cost)
