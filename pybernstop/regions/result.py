@@ -36,27 +36,24 @@ class Regions:
     # For a mean of counts, the last axis holds three numbers: the count n that would be as precise
     # as the region's data, the change in the mean for each count, and c in the variance n + c·n².
     _equivalent_count: Floats | None = field(default=None, repr=False)
-    # For any other mean, the degrees of freedom of its error, or None if they are many.
-    _degrees_of_freedom: Floats | None = field(default=None, repr=False)
 
     def interval(self, level: float = 0.95) -> tuple[Floats, Floats]:
         """A confidence interval for each mean.
 
         For counts it is the exact one for the total that would be as precise: Garwood's for Poisson
         counts, Clopper and Pearson's for binomial ones, and the same construction for the negative
-        binomial. For lifetimes it is symmetric about the mean.
+        binomial. For lifetimes it is Gaussian.
 
         Returns
         -------
         lower, upper
             The ends of the intervals, shaped like `mean`.
         """
-        from scipy.special import stdtrit
+        from scipy.special import ndtri
 
         tail = (1 - as_number("level", level, positive=True, below=1)) / 2
         if self._equivalent_count is None:
-            freedom = np.inf if self._degrees_of_freedom is None else self._degrees_of_freedom
-            margin = self.error * stdtrit(freedom, 1 - tail)
+            margin = self.error * ndtri(1 - tail)
             return self.mean - margin, self.mean + margin
         count, step, curvature = np.moveaxis(self._equivalent_count, -1, 0)
         lower = _find_confidence_limit(count, curvature, tail)
