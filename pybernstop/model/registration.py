@@ -49,7 +49,8 @@ def find_shift(
     # An even level replaces the background, whose pattern does not move with the scene.
     level = (np.sum(data.baseline) + _FLOOR * data.counts.sum()) / data.sensitivity.sum()
     counts = data.counts - data.baseline + level * data.sensitivity
-    logs = np.log(reference * (data.typical / reference.mean()) + level)
+    usual = np.average(move(reference, np.rint(near), shape, "edge"), weights=data.sensitivity)
+    logs = np.log(reference * (data.typical / (usual or reference.mean())) + level)
 
     furthest = np.rint(near).astype(int) + reach
     window = move(logs, furthest, [length + 2 * reach for length in shape], "edge")
@@ -67,16 +68,17 @@ def find_shift(
 
     inside, fraction = move(np.ones(logs.shape), whole, shape), np.zeros(ndim)
     logs = move(logs, whole, shape, "edge")
-    edges = [ndimage.correlate1d(logs, [-1, 6, 0, -6, 1], axis) / 8 for axis in range(ndim)]
-    slopes = np.array([*edges, inside])  # of the log of the mean, by each shift and by brightness
-    for _ in range(3):
-        mean = inside * data.sensitivity * np.exp(_interpolate(logs, fraction))
+    for longest in 0.5, 0.25, 0.125:  # on points of one pixel, full steps would overshoot
+        moved = _interpolate(logs, fraction)
+        edges = [ndimage.correlate1d(moved, [-1, 6, 0, -6, 1], axis) / 8 for axis in range(ndim)]
+        slopes = np.array([*edges, inside])  # of the log of the mean, by shift and by brightness
+        mean = inside * data.sensitivity * np.exp(moved)
         mean *= np.sum(inside * counts) / (mean.sum() or 1)
         information = np.inner(*(x.reshape(ndim + 1, -1) for x in (slopes * mean, slopes)))
         inverse = np.linalg.inv(information + np.eye(ndim + 1))[:ndim]
         pulls = sum_blocks(slopes * (inside * counts - mean), (1, *[_BLOCK] * ndim))
         steps = inverse @ pulls.reshape(ndim + 1, -1)
-        fraction = np.clip(fraction + steps.sum(axis=1), -1, 1)
+        fraction += np.clip(steps.sum(axis=1), -longest, longest)
 
     # The blocks scatter by more than counting noise if the reference is noisy or out of date.
     excess = np.maximum(np.sum(steps**2, axis=1) / inverse.diagonal(), 1)

@@ -77,3 +77,12 @@ def test_the_gain_accounts_for_a_fraction_of_a_pixel():
     fraction = np.array([0.4, -0.3])
     moved = spots() * subpixel_gain(spots(), fraction)
     assert np.std(moved - spots(fraction)) < 0.2 * np.std(spots() - spots(fraction))
+
+
+def test_points_on_a_background_show_no_false_shift_under_very_uneven_exposure():
+    points = (np.indices(SHAPE) % 12 == 5).all(axis=0)
+    exposure = 20 + 2000 * ndimage.gaussian_filter(5.0 * points, 1)
+    # The reference is too dim at the points, and slightly lopsided.
+    reference = 1e-4 + 0.02 * points + 0.002 * move(points, (1, 0))
+    data = observe(1e-4 + 0.05 * points, np.random.default_rng(0), exposure, 0.01 * exposure)
+    assert np.abs(find_shift(data, reference, reach=8)[0]).max() < 0.3
