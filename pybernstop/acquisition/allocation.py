@@ -9,28 +9,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pybernstop._checks import Booleans, Floats, Integers
-from pybernstop.denoiser.posterior import posterior
+from pybernstop.acquisition.sample import Sample, move_map
+from pybernstop.denoiser.posterior import Posterior
+from pybernstop.model.binning import sum_blocks
 from pybernstop.model.likelihoods import Binomial
 from pybernstop.stopping.posterior import detection_chance
 
-_DECAY = 0.5  # a pixel's squared error falls as trials^−0.5, since ever more detail comes to light
-_CELL = 4  # a block up to this long is binned whole, and a longer one in pairs, to see into it
-_HIDDEN = 0.1  # the error from texture that a large bin hides, over the bin's own counting noise
-_WIDEST = 6.0  # pixels; a wider blur costs time and changes little
-_FLOOR = 0.04  # the least dwell, over that where most trials go, so that unseen points can show
-_SPURIOUS = 0.07  # dB; about what a flat scene promises
+_DECAY = 0.5  # a pixel's squared error falls as trials^−0.5, since finer detail becomes visible
+_UNRESOLVED = 0.1  # the variance of texture within a large cell, over that of its counting noise
+_WIDEST_BLUR = 6.0  # pixels; a wider blur costs time and changes little
+_LEAST_DWELL = 0.04  # of the dwell where most trials go, so that dim points can still be found
+_CHANCE_GAIN = 0.07  # dB; about the gain that noise alone predicts for a flat scene
 
 
-def binned(values: NDArray[Any], block: tuple[int, ...], by: np.ufunc = np.add) -> NDArray[Any]:
-    """The sum (or other reduction) over each block. The last along an axis may be short."""
-    for axis, side in reversed(list(enumerate(block))):
+def max_blocks(values: NDArray[Any], block: tuple[int, ...]) -> NDArray[Any]:
+    """The largest value in each block. The last block along an axis may be smaller."""
+    for axis, side in enumerate(block):
         if side > 1:
-            values = by.reduceat(values, np.arange(0, values.shape[axis], side), axis)
+            values = np.maximum.reduceat(values, np.arange(0, values.shape[axis], side), axis)
     return values
 
 
-def spread(values: NDArray[Any], block: tuple[int, ...], shape: tuple[int, ...]) -> NDArray[Any]:
-    """Each block's value in all its pixels."""
+def fill_blocks(
+    values: NDArray[Any], block: tuple[int, ...], shape: tuple[int, ...]
+) -> NDArray[Any]:
+    """An array of this `shape`, with each block's value in all its pixels."""
     for axis, side in enumerate(block):
         if side > 1:
             values = values.take(np.arange(shape[axis]) // side, axis)
@@ -43,86 +46,123 @@ def looks_flat(data: Binomial, image: Floats) -> bool:
     return bool(np.sum(precision * (image - data.pooled()) ** 2) < 25)
 
 
-def best_dwell(
-    data: Binomial,
-    active: Booleans,
+def choose_dwell(
+    sample: Sample,
+    cell: tuple[int, ...],
     block: tuple[int, ...],
+    active: Booleans,
     detection_cost: float,
-    rough: bool,
-    workers: int,
 ) -> tuple[Floats, Floats]:
-    """For each block with active pixels: what its dwell should be in proportion to, and the price
-    of a trial of one of its pixels. A `rough` plan is made on counts binned twice as far."""
-    grid = tuple(side if side <= _CELL else math.gcd(side, 2) for side in block)
-    pixels, coarser = binned(active, grid), (1 + rough,) * len(block)
-    cell, sizes = tuple(np.multiply(grid, coarser)), binned(pixels, coarser)
-    stray = data.background
-    if np.ndim(stray):
-        stray = binned(stray * active, cell) / np.maximum(sizes, 1)
-    data = Binomial(1.0 * binned(data.counts, cell), 1.0 * binned(data.exposure, cell), stray)
-    maps = _dwell_and_price(data, sizes, detection_cost, workers)
+    """The best relative dwell, and the price of a trial, in each block with `active` pixels.
 
-    block = tuple(np.floor_divide(block, grid))
-    sizes = binned(pixels, block)
-    wanted, price = (
-        binned(pixels * spread(values, coarser, pixels.shape), block)[sizes > 0] / sizes[sizes > 0]
-        for values in maps
-    )
-    wanted = np.maximum(wanted / np.average(wanted, weights=wanted), _FLOOR)
-    # Part of the gain that the model promises is only noise in the variance. Shrinking towards
-    # fixed dwell by that share is James and Stein's estimator.
-    fixed = np.mean(wanted ** (1 + _DECAY) * price) * price.mean() ** _DECAY
-    promised = 10 * math.log10(fixed / np.mean(wanted * price) ** (1 + _DECAY))
-    return wanted ** (1 - _SPURIOUS / max(promised, _SPURIOUS)), price
+    They follow from the sample's image in bins of the given `cell`, which is moved to the
+    instrument's frame.
+    """
+    data, image = sample.reconstruct(cell)
+    price = 1 + detection_cost * detection_chance(image.mean, data.background)
+    if looks_flat(data, image.mean):
+        dwell = np.ones_like(price)
+    else:
+        sizes = sum_blocks(move_map(active, -sample.shift, "edge"), cell, np.uint16)
+        dwell = _dwell_at_equal_prices(data, image, sizes) / price ** (1 / (1 + _DECAY))
+
+    common = tuple(np.gcd(cell, block))  # the largest bins that divide both cells and blocks
+    pixels, sizes = sum_blocks(active, common, np.uint16), sum_blocks(active, block, np.int32)
+
+    def average_over_blocks(values: Floats) -> Floats:
+        values = fill_blocks(values, tuple(np.floor_divide(cell, common)), pixels.shape)
+        sums = sum_blocks(
+            pixels * move_map(values, sample.shift, "edge"),
+            tuple(np.floor_divide(block, common)),
+            float,
+        )
+        return np.asarray(sums[sizes > 0] / sizes[sizes > 0])
+
+    dwell, price = average_over_blocks(dwell), average_over_blocks(price)
+    dwell = np.maximum(dwell / np.average(dwell, weights=dwell), _LEAST_DWELL)
+    # Part of the predicted gain over fixed dwell comes from noise in the variance. The plan is
+    # shrunk towards fixed dwell by that part, as in James and Stein's estimator.
+    fixed = np.mean(dwell ** (1 + _DECAY) * price) * price.mean() ** _DECAY
+    gain = 10 * math.log10(fixed / np.mean(dwell * price) ** (1 + _DECAY))
+    return dwell ** (1 - _CHANCE_GAIN / max(gain, _CHANCE_GAIN)), price
 
 
-def _dwell_and_price(
-    data: Binomial, sizes: Integers, detection_cost: float, workers: int
-) -> tuple[Floats, Floats]:
-    """At m trials in place of the present m₀, the error is Σ variance·(m/m₀)^−a. For a given
-    Σ price·m it is least at m ∝ (variance·m₀^a / price)^(1/(1+a))."""
+def _dwell_at_equal_prices(data: Binomial, image: Posterior, sizes: Integers) -> Floats:
+    """The best relative dwell of cells that have `sizes` pixels each.
+
+    At m trials in place of the present m₀, the error is Σ variance·(m/m₀)^−a. For a given Σ price·m
+    it is least at m ∝ (variance·m₀^a / price)^(1/(1+a)).
+    """
     from scipy.ndimage import gaussian_filter
 
-    mean, variance = posterior(data, workers)
-    price = 1 + detection_cost * detection_chance(mean, data.background)
-    if looks_flat(data, mean):
-        return np.ones_like(price), price
-    variance += _HIDDEN * (sizes > 4) * data.unit_variance(mean) / np.maximum(data.exposure, 1)
-    variance, power = (variance + 1e-30) * (sizes > 0), 1 / (1 + _DECAY)
+    mean, power = image.mean, 1 / (1 + _DECAY)
+    variance = _UNRESOLVED * (sizes > 4) * data.unit_variance(mean) / np.maximum(data.exposure, 1)
+    variance = (variance + image.variance + 1e-30) * (sizes > 0)
     need = (variance * np.maximum(data.exposure / np.maximum(sizes, 1), 1) ** _DECAY) ** power
-    # The variance of one trial, taken high so that a pixel which may be bright is not passed over.
-    high = np.clip(mean + np.sqrt(variance), 1e-12, 0.99)
-    noise = data.unit_variance(high) / (1 - data.background)
+    # The variance of one trial, at one standard error above the mean in case the pixel is bright.
+    noise = data.unit_variance(np.clip(mean + np.sqrt(variance), 1e-12, 0.99)) / (
+        1 - data.background
+    )
 
     # An estimate is as good as a mean of noise/(variance·trials) pixels, and gains from trials in
-    # any of them. So its need is shared among those, in proportion to their noise.
+    # any of them. So its need for trials is spread over those, with more for the noisier ones.
     averaged = 1 / (np.average(variance * data.exposure / noise, weights=variance) + 1e-30)
-    width, shares = min(math.sqrt(max(averaged - 1, 0)), _WIDEST), noise**power * (sizes > 0)
-    need, around = (gaussian_filter(values, width, truncate=2.5) for values in (need, shares))
-    return need * shares / (around + 1e-30) / price**power, price
+    width, weights = min(math.sqrt(max(averaged - 1, 0)), _WIDEST_BLUR), noise**power * (sizes > 0)
+    need = gaussian_filter(need, width, truncate=2.5) * weights
+    return np.asarray(need / (gaussian_filter(weights, width, truncate=2.5) + 1e-30))
 
 
-def share_out(
-    amount: float, wanted: Floats, had: Floats, room: Floats, price: Floats, offset: float
+def allocate_steps(
+    amount: float,
+    dwell: Floats,
+    made: Floats,
+    room: Floats,
+    price: Floats,
+    phase: float,
+    bleaching: float = 0.0,
 ) -> Floats:
-    """Whole further steps, each within its `room`, that cost up to `amount` at their `price` and
-    bring the totals as near to being in proportion to `wanted` as they can get.
+    """The whole numbers of further steps that bring the totals nearest to the relative `dwell`.
 
-    `offset`, from 0 to 1, decides which of the fractions are rounded up.
+    Each entry has `made` some steps, has `room` for so many more, and pays its `price` for each.
+    The cost is at most `amount`. The `phase`, from 0 to 1, decides which fractions are rounded up.
+    Each step dims the signal by the fraction `bleaching`.
     """
     from scipy.optimize import brentq
 
     if amount >= price @ room:
         return room
 
-    def extra(log_scale: float) -> Floats:
-        return np.asarray(np.clip(math.exp(log_scale) * wanted - had, 0, room))
-
-    scant = math.log(amount / (price @ wanted) / 2)
-    ample = math.log(2 * (had.max() + amount / price.min()) / wanted.min())
-    exact = extra(brentq(lambda x: float(price @ extra(x)) - amount, scant, ample, xtol=1e-13))
+    most = made.max() + amount / price.min()
+    low = math.log(amount / (price @ dwell) / 2)
+    high = math.log(2 * most / dwell.min()) + bleaching * most
+    # The arrays go in as arguments, because brentq keeps its function in a reference cycle.
+    arguments = dwell, made, room, bleaching
+    log_scale = brentq(
+        lambda x, price, *rest: price @ _further_steps(x, *rest) - amount,
+        low,
+        high,
+        (price, *arguments),
+        xtol=1e-13,
+    )
+    exact = _further_steps(log_scale, *arguments)
     whole = np.floor(exact + 1e-9)
-    # Fractions are carried along the scan, so that a region's total stays near its due.
-    raised = np.diff(np.floor(np.cumsum(np.maximum(exact - whole, 0)) + offset), prepend=0)
+    # Fractions are carried along the scan, so that each region's total stays near its exact value.
+    raised = np.diff(np.floor(np.cumsum(np.maximum(exact - whole, 0)) + phase), prepend=0) > 0
     affordable = np.cumsum(price * raised) <= amount - price @ whole
-    return np.asarray(whole + raised * affordable)
+    return np.asarray(whole + (raised & affordable))
+
+
+def _further_steps(
+    log_scale: float, dwell: Floats, made: Floats, room: Floats, bleaching: float
+) -> Floats:
+    """The steps, not yet whole, that bring the totals m to exp(`log_scale`)·dwell.
+
+    With bleaching b, later steps are worth less, and the error is least if it is not m but
+    (1 − exp(−b·m))·exp(2·b·m/3)/b that is proportional to the dwell. That is close to
+    2·(exp(b·m/2) − 1)/b, which can be solved for m.
+    """
+    if bleaching:
+        totals = np.logaddexp(0, log_scale + np.log(bleaching / 2 * dwell)) * (2 / bleaching)
+    else:
+        totals = math.exp(log_scale) * dwell
+    return np.asarray(np.clip(totals - made, 0, room))

@@ -10,13 +10,22 @@ from zipfile import ZipFile
 import numpy as np
 
 from pybernstop._atomic import atomic_write
+from pybernstop._checks import as_counts, as_finite, broadcast
 
-FORMAT, VERSION = "pybernstop scan", 2
-SETTINGS = "budget", "min_trials", "max_trials", "block", "burst", "detection_cost", "background"
-PROGRESS = "seed", "idle", "pending", "counts", "trials"
-# What version 1 lacks. It kept no plan, but made it again from the counts, as pending = 0 does.
-_SINCE_VERSION_1 = {"block": 1, "burst": 1, "detection_cost": 0.0, "idle": 0, "pending": 0}
-_MOST_BYTES = 2**34  # above those of the largest scan
+FORMAT, VERSION = "pybernstop scan", 3
+# Each member is named after the attribute that it keeps. Those of the Sample have a prefix, since
+# "counts", "trials" and "background" are the corrected data, which every command reads.
+SETTINGS = "budget", "min_trials", "max_trials", "block", "burst", "detection_cost", "follow"
+PROGRESS = "idle", "pending", "made", "detections", "open_counts", "open_trials"
+SAMPLE = "counts", "trials", "background", "shift", "offset", "gain", "bleaching", "rate_sums"
+_SINCE_VERSION_2 = {"target": 0, "follow": True, "open_counts": 0, "open_trials": 0} | {
+    "sample_shift": 0,
+    "sample_offset": 0,
+    "sample_gain": 1,
+    "sample_bleaching": 0,
+    "sample_rate_sums": 0,
+}
+_MOST_BYTES = 2**35  # above those of the largest scan
 
 
 def write(path: str | os.PathLike[str], members: dict[str, Any]) -> None:
@@ -31,16 +40,29 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             if sum(member.file_size for member in ZipFile(stream).infolist()) > _MOST_BYTES:
                 raise ValueError("it is larger than any scan")
             with np.lib.npyio.NpzFile(stream) as archive:
-                members = {name: np.asarray(values)[()] for name, values in archive.items()}
+                members: dict[str, Any] = {
+                    name: np.asarray(values)[()] for name, values in archive.items()
+                }
         except Exception as error:  # a damaged archive raises a dozen unrelated kinds
             raise ValueError(f"it cannot be read as an .npz archive ({error})") from None
     if str(members.get("format")) != FORMAT:
         raise ValueError("it was not written by Scan.save")
-    if (version := str(members.get("version"))) not in ("1", str(VERSION)):
+    if (version := str(members.get("version"))) not in ("1", "2", str(VERSION)):
         raise ValueError(f"its version is {version}; a later pybernstop may read it")
-    state: dict[str, Any] = members | (_SINCE_VERSION_1 if version == "1" else {})
-    if missing := [name for name in (*SETTINGS, "mask", *PROGRESS) if name not in state]:
-        raise ValueError(f"it lacks {', '.join(missing)}")
-    if not (isinstance(state["seed"], np.integer) and state["seed"] >= 0):
+    if not (isinstance(members["seed"], np.integer) and members["seed"] >= 0):
         raise ValueError("seed must be a whole number")
-    return state
+    if version == "1":  # it kept no plan, but made it again from the counts, as pending = 0 does
+        members |= {"block": 1, "burst": 1, "detection_cost": 0.0, "idle": 0, "pending": 0}
+    if version != str(VERSION):  # the sample was taken to be still
+        members |= {f"sample_{name}": members[name] for name in ("counts", "trials", "background")}
+        members |= {"made": members["trials"], "detections": np.sum(members["counts"])}
+        members |= _SINCE_VERSION_2 | {"detector_background": members["background"]}
+    return members
+
+
+def as_saved(name: str, values: Any, initial: Any, shape: tuple[int, ...]) -> Any:
+    """A checked member, of the same kind as the `initial` value in a new scan of this `shape`."""
+    checked = (as_counts if np.asarray(initial).dtype.kind == "i" else as_finite)(name, values)
+    if not (checked.ndim or np.ndim(initial)):
+        return checked.item()
+    return broadcast(name, checked, np.shape(initial) or shape)

@@ -6,8 +6,8 @@ import bisect
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,9 +16,10 @@ from pybernstop._checks import Floats, Integers, Seed, as_counts_and_trials, as_
 from pybernstop._json import plain
 from pybernstop._progress import progress_bar
 from pybernstop._threads import count_workers, thread_map
+from pybernstop.acquisition.accuracy import estimate_error
 from pybernstop.acquisition.allocation import looks_flat
 from pybernstop.acquisition.sampling import simulate
-from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning, as_block
+from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning, as_block, as_target
 from pybernstop.denoiser.posterior import posterior
 from pybernstop.model.likelihoods import Binomial
 from pybernstop.reconstruction import reconstruct
@@ -27,6 +28,8 @@ from pybernstop.stopping.designing import design
 from pybernstop.stopping.estimation import fit_prior
 from pybernstop.stopping.posterior import detection_chance
 from pybernstop.stopping.rule import Rule
+
+Scene: TypeAlias = "np.ma.MaskedArray[Any, Any]"  # masked where the pilot had no trials
 
 STRATEGIES = {
     "fixed": "fixed dwell",
@@ -39,6 +42,8 @@ _FEWEST_COUNTS = 100
 _MOST_PIXELS = 160_000  # of a simulated scan, and of all the repeats of a small one
 _TILE_PIXELS = 10_000
 _LONGEST_DWELL = 30  # budgets, where the user sets no limit
+_USUAL_SLOPE = 0.8  # of the simulated squared error against the budget, on logarithmic axes
+_REAL_SLOPE = 0.75  # times the simulated slope, since more trials resolve more detail (empirical)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,13 +56,16 @@ class Forecast:
         The cost a pixel at which strategies are compared, and those of the curves.
     errors
         For each strategy, the mean squared error after `reconstruct` at each of the `budgets`; NaN
-        where it cannot be run. Detail that the pilot hid is not counted, so they run low.
+        where it cannot be run. They omit detail that the pilot did not resolve, so they are low.
     gains
         For each strategy, decibels over fixed dwell at `budget`.
     detections
         The number at which "until_detections" stops, at `budget`.
     margins
         For each strategy, two standard errors of its gain, from the scatter of the simulations.
+    target, needed
+        The relative error that was asked for, if any, and the budget with which each strategy
+        should reach it. These budgets do allow for unresolved detail.
     """
 
     budget: float
@@ -66,6 +74,8 @@ class Forecast:
     gains: dict[str, float]
     detections: int
     margins: dict[str, float]
+    target: float | None = None
+    needed: dict[str, float] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         lines = [f"Predicted gain over fixed dwell, at a budget of {self.budget:.6g}:"]
@@ -73,6 +83,9 @@ class Forecast:
         for name, gain in list(self.gains.items())[1:]:
             worth = f"{gain:+6.2f} ± {self.margins[name]:.2f} dB"
             lines.append(f"  {labels[name]:<28}{'cannot be run' if math.isnan(gain) else worth}")
+        if self.target:
+            needs = (f"{b:,.0f} with {STRATEGIES[n]}" for n, b in self.needed.items() if b > 0)
+            lines.append(f"An error of {self.target:g} needs a budget of about {', '.join(needs)}.")
         return "\n".join([*lines, self.verdict])
 
     @property
@@ -91,7 +104,7 @@ class Forecast:
         )
 
     def summary(self) -> dict[str, Any]:
-        """All of it, fit for JSON: NaN becomes None."""
+        """All the attributes and the verdict, in JSON's types: NaN becomes None."""
         return {"version": 2, **plain(self), "verdict": self.verdict}
 
 
@@ -100,6 +113,7 @@ def plan(
     trials: ArrayLike,
     *,
     budget: float | None = None,
+    target: float | None = None,
     detection_cost: float = 0.0,
     max_trials: int | None = None,
     block: int | Sequence[int] = 1,
@@ -111,7 +125,7 @@ def plan(
 ) -> Forecast:
     """Forecast what adaptive acquisition would gain on the sample of a pilot scan.
 
-    The pilot's reconstruction stands in for the sample. Each strategy is simulated on it at equal
+    The pilot's reconstruction is taken for the sample. Each strategy is simulated on it at equal
     spent cost, and scored after the default `reconstruct`. A large pilot is represented by evenly
     spread tiles.
 
@@ -121,6 +135,9 @@ def plan(
         The pilot: one line, image or volume.
     budget
         The mean of trials + `detection_cost` · counts at which to compare; by default the pilot's.
+    target
+        An RMS error over the image's RMS, as for `Scan`. The forecast then says what budget each
+        strategy needs for it.
     detection_cost, background
         As for `design`.
     max_trials
@@ -130,6 +147,11 @@ def plan(
         number of detections.
     rng, workers, progress
         As for `reconstruct`.
+
+    Returns
+    -------
+    Forecast
+        Each strategy's error and gain, and a verdict. Print it.
 
     Examples
     --------
@@ -150,27 +172,42 @@ def plan(
     burst, stray = as_whole("burst", burst, least=1), as_number("background", background, below=1)
     threads, generator = count_workers(workers), np.random.default_rng(rng)
 
-    counts, trials = (_tiled(values, sides) for values in pilot)
-    data = Binomial(1.0 * counts, 1.0 * trials, stray)
-    image = posterior(data, threads).mean
-    scene = np.ma.MaskedArray(_stand_in(data, image, generator, threads), trials == 0)
+    counts, trials = (_select_tiles(values, sides) for values in pilot)
+    data, target = Binomial(1.0 * counts, 1.0 * trials, stray), as_target(target)
+    image = posterior(data, threads)
+    scene = np.ma.MaskedArray(_restore_contrast(data, image.mean, generator, threads), trials == 0)
     prior, budgets = fit_prior(counts, trials, background=stray), budget * np.array([1 / 3, 1, 3])
-    setups = [_Setup(scene, prior, b, stray, cost, most, sides, burst) for b in budgets.tolist()]
-    if not setups[1].can_run("fixed"):
+    price = 1 + cost * float(detection_chance(scene.mean(), stray))  # of a trial at fixed dwell
+    limits = [(most or math.ceil(_LONGEST_DWELL * b / price)) // burst * burst for b in budgets]
+    if not burst <= budget / price <= limits[1]:
         raise ValueError(f"budget {budget:g} buys under one burst a pixel, or over max_trials")
 
-    flat, seeds = looks_flat(data, image), generator.integers(2**63, size=3)
-    repeats = 1, min(max(_MOST_PIXELS // image.size, 2), 32), 1
+    alone = max(sides) == 1
+    possible = {
+        "fixed": True,
+        "until_detections": alone and burst == 1,
+        "optimal": alone,
+        "scan": True,
+    }
+    flat, seeds = looks_flat(data, image.mean), generator.integers(2**63, size=3)
+    repeats = 1, min(max(_MOST_PIXELS // scene.size, 2), 32), 1
+    common: dict[str, Any] = {"background": stray, "detection_cost": cost}
+    options = [
+        common | {"budget": b, "max_trials": n}
+        for b, n in zip(budgets.tolist(), limits, strict=True)
+    ]
     with progress_bar(progress, len(STRATEGIES), "strategy") as bar, warnings.catch_warnings():
         warnings.simplefilter("ignore", UnspentBudgetWarning)
 
         def run(name: str) -> list[Floats]:
             # Where all pixels share one probability, only the total of the trials matters.
             found = [
-                setup.errors("fixed" if flat else name, runs, np.random.default_rng(seed))
-                if setup.can_run(name)
+                _simulate_errors(
+                    "fixed" if flat else name, scene, prior, sides, burst, each, runs, seed
+                )
+                if possible[name] and burst <= each["budget"] / price <= each["max_trials"]
                 else np.full(runs, np.nan)
-                for setup, runs, seed in zip(setups, repeats, seeds, strict=True)
+                for each, runs, seed in zip(options, repeats, seeds, strict=True)
             ]
             bar.finish()
             return found
@@ -180,29 +217,44 @@ def plan(
     gains = {name: float(10 * np.log10(errors["fixed"][1] / e[1])) for name, e in errors.items()}
     scatter = {name: np.var(e / e.mean(), ddof=1) / e.size for name, (_, e, _) in table.items()}
     margins = {n: 20 / math.log(10) * math.sqrt(s + scatter["fixed"]) for n, s in scatter.items()}
-    detections = setups[1].until_detections()[0]
-    return Forecast(budget, budgets, errors, gains, detections, margins | {"fixed": 0.0})
+    detections = _choose_detections(scene, **options[1])[0]
+    needed = {}
+    if target:
+        excess = (estimate_error(data, image, generator, threads) / target) ** 2
+        slope = np.nan_to_num(
+            np.log(errors["fixed"][0] / errors["fixed"][2]) / np.log(9), nan=_USUAL_SLOPE
+        )
+        spent, power = (
+            price * np.mean(trials, where=trials > 0),
+            1 / np.clip(_REAL_SLOPE * slope, 0.4, 1),
+        )
+        needed = {n: float(spent * (excess * 10 ** (-g / 10)) ** power) for n, g in gains.items()}
+    return Forecast(
+        budget, budgets, errors, gains, detections, margins | {"fixed": 0.0}, target, needed
+    )
 
 
-def _stand_in(pilot: Binomial, image: Floats, rng: np.random.Generator, workers: int) -> Floats:
+def _restore_contrast(
+    pilot: Binomial, image: Floats, rng: np.random.Generator, workers: int
+) -> Floats:
     """A scene that could have given the `pilot`, whose reconstruction is `image`.
 
     A reconstruction is softer than its scene. Scans of the reconstruction show by how much, and
-    that much is put back. This also raises the noise, which the prior then takes out again.
+    that much is put back. This also raises the noise, which further denoising then removes.
     """
 
-    def seen(counts: Floats | Integers, trials: Floats) -> Floats:
+    def denoise(counts: Floats | Integers, trials: Floats) -> Floats:
         return posterior(Binomial(1.0 * counts, trials, pilot.background), workers).mean
 
     trials, chances = pilot.exposure, detection_chance(image, pilot.background)
     scans = rng.binomial(trials.astype(np.int64), chances, (3, *image.shape))
-    scene = np.clip(2 * image - np.mean([seen(k, trials) for k in scans], axis=0), image / 2, 1)
-    for _ in range(3):  # gently: as if from ten times the trials
-        scene = seen(10 * trials * detection_chance(scene, pilot.background), 10 * trials)
+    scene = np.clip(2 * image - np.mean([denoise(k, trials) for k in scans], axis=0), image / 2, 1)
+    for _ in range(3):  # lightly, as if there were ten times the trials
+        scene = denoise(10 * trials * detection_chance(scene, pilot.background), 10 * trials)
     return np.asarray(scene)
 
 
-def _tiled(values: Integers, block: tuple[int, ...]) -> Integers:
+def _select_tiles(values: Integers, block: tuple[int, ...]) -> Integers:
     """`values` or, if they are many, evenly spread slabs of whole blocks along each axis."""
     for done, axis in enumerate(np.argsort(values.shape, kind="stable").tolist()):
         length, step = values.shape[axis], block[axis]
@@ -214,77 +266,70 @@ def _tiled(values: Integers, block: tuple[int, ...]) -> Integers:
     return values
 
 
-@dataclass
-class _Setup:
-    """A stand-in for the sample, a budget, and the instrument that spends it."""
+def _choose_detections(
+    scene: Scene, budget: float, max_trials: int, background: float, detection_cost: float
+) -> tuple[int, int]:
+    """The fewest detections to stop at that can spend the budget, and the cap at which they do."""
+    from scipy.special import betainc
 
-    scene: np.ma.MaskedArray[Any, Any]
-    prior: Beta
-    budget: float
-    background: float
-    detection_cost: float
-    max_trials: int | None
-    block: tuple[int, ...]
-    burst: int
+    signal = np.quantile(scene.compressed(), (np.arange(500) + 0.5) / 500)
+    chances = detection_chance(signal, background) + 1e-300
+    prices = 1 + detection_cost * chances
 
-    def __post_init__(self) -> None:
-        self.chances = np.ma.asarray(detection_chance(self.scene, self.background))
-        self.dwell = self.budget / (1 + self.detection_cost * float(self.chances.mean()))
-        most = self.max_trials or math.ceil(_LONGEST_DWELL * self.dwell)
-        self.limit = most - most % self.burst
+    def overspends(count: int, limit: int) -> bool:
+        if count >= limit:
+            return bool(limit * prices.mean() >= budget)
+        reached = betainc(count + 1, limit - count + 1, chances)
+        short = 1 - betainc(count, limit - count + 1, chances)
+        return bool(np.mean((count * reached / chances + limit * short) * prices) >= budget)
 
-    def can_run(self, strategy: str) -> bool:
-        alone = max(self.block) == 1
-        suits = {"until_detections": alone and self.burst == 1, "optimal": alone}
-        return suits.get(strategy, True) and self.burst <= self.dwell <= self.limit
+    choices = range(1, max_trials + 1)
+    count = 1 + bisect.bisect_left(choices, True, key=lambda n: overspends(n, max_trials))
+    return count, 1 + bisect.bisect_left(choices, True, key=lambda n: overspends(count, n))
 
-    def until_detections(self) -> tuple[int, int]:
-        """The fewest detections that can spend the budget, and the cap at which they do."""
-        from scipy.special import betainc
 
-        chances = np.quantile(self.chances.compressed(), (np.arange(500) + 0.5) / 500) + 1e-300
+def _simulate_errors(
+    strategy: str,
+    scene: Scene,
+    prior: Beta,
+    block: tuple[int, ...],
+    burst: int,
+    options: dict[str, Any],
+    runs: int,
+    seed: int,
+) -> Floats:
+    """The mean squared error of each of so many `runs`. The `options` are those of `design`."""
+    rng, common = np.random.default_rng(seed), {"background": options["background"], "workers": 1}
+    chances = np.ma.asarray(detection_chance(scene, options["background"]))
 
-        def overspends(count: int, limit: int) -> bool:
-            if count >= limit:
-                return limit >= self.dwell
-            reached = betainc(count + 1, limit - count + 1, chances)
-            short = 1 - betainc(count, limit - count + 1, chances)
-            dwell = count * reached / chances + limit * short
-            return bool(np.mean(dwell * (1 + self.detection_cost * chances)) >= self.budget)
-
-        choices = range(1, self.limit + 1)
-        count = 1 + bisect.bisect_left(choices, True, key=lambda n: overspends(n, self.limit))
-        return count, 1 + bisect.bisect_left(choices, True, key=lambda n: overspends(count, n))
-
-    def errors(self, strategy: str, runs: int, rng: np.random.Generator) -> Floats:
-        """The mean squared error of each of so many simulated scans."""
-        common: dict[str, Any] = {"background": self.background, "workers": 1}
-        if strategy == "scan":
-            scans = (self._scan(rng) for _ in range(runs))
-        else:
-            try:
-                rule = self._rule(strategy)
-            except ValueError:  # its trellis is beyond the limits of `design`
-                return np.full(runs, np.nan)
-            scans = (simulate(rule, self.scene, rng=rng, **common) for _ in range(runs))
-        images = (reconstruct(*data, axes=range(self.scene.ndim), **common).image for data in scans)
-        return np.array([np.mean((image - self.scene) ** 2) + 1e-300 for image in images])
-
-    def _options(self) -> dict[str, Any]:
-        prices = {"background": self.background, "detection_cost": self.detection_cost}
-        return {"budget": self.budget, "max_trials": self.limit, **prices}
-
-    def _rule(self, strategy: str) -> Rule:
-        if strategy == "fixed":
-            return Rule.fixed(self.dwell)
-        if strategy == "until_detections":
-            detections, limit = self.until_detections()
-            return Rule.until_detections(detections, max_trials=limit)
-        return design(self.prior, scene=self.scene, check_every=self.burst, **self._options())
-
-    def _scan(self, rng: np.random.Generator) -> tuple[Integers, Integers]:
-        options: dict[str, Any] = {"block": self.block, "burst": self.burst, **self._options()}
-        scan = Scan(self.scene.shape, mask=self.scene.mask, workers=1, **options)
+    def acquire(rule: Rule | None) -> tuple[Integers, Integers]:
+        if rule is not None:
+            return simulate(rule, scene, rng=rng, **common)
+        scan = Scan(
+            scene.shape,
+            block=block,
+            burst=burst,
+            mask=scene.mask,
+            follow=False,
+            workers=1,
+            **options,
+        )
         while (extra := scan.ask()) is not None:
-            scan.tell(rng.binomial(extra, self.chances.filled(0)), extra)
+            scan.tell(rng.binomial(extra, chances.filled(0)), extra)
         return scan.counts, scan.trials
+
+    rule = None
+    try:
+        if strategy == "fixed":
+            rule = Rule.fixed(options["budget"] / (1 + options["detection_cost"] * chances.mean()))
+        elif strategy == "until_detections":
+            detections, limit = _choose_detections(scene, **options)
+            rule = Rule.until_detections(detections, max_trials=limit)
+        elif strategy == "optimal":
+            rule = design(prior, scene=scene, check_every=burst, **options)
+    except ValueError:  # the rule's table would be too large
+        return np.full(runs, np.nan)
+    images = (
+        reconstruct(*acquire(rule), axes=range(scene.ndim), **common).image for _ in range(runs)
+    )
+    return np.array([np.mean((image - scene) ** 2) + 1e-300 for image in images])

@@ -28,8 +28,8 @@ from pybernstop.stopping.table import Table
 _BLOCK = 2**15  # pixels that share a random stream
 _REPLAY_BLOCK = 2**12  # fewer, so that their counts and trials stay in the cache for every frame
 
-# What both kernels take first: the rule's arrays and timing, a seed, and a poll for Ctrl-C.
-_Walk: TypeAlias = tuple[Any, Integers]
+# What both kernels take first: the rule's arrays and timing, and a seed.
+_Arguments: TypeAlias = tuple[Any, Integers]
 
 
 class OutOfPulsesWarning(UserWarning):
@@ -83,11 +83,11 @@ def simulate(
         chances = detection_chance(signal, noise).reshape(-1)
     counts, trials = np.empty(chances.size, np.int64), np.empty(chances.size, np.int64)
 
-    def run(walk: _Walk, pixels: slice) -> None:
-        sampler.simulate(*walk, chances[pixels], counts[pixels], trials[pixels])
+    def run(arguments: _Arguments, pixels: slice) -> None:
+        sampler.simulate(*arguments, chances[pixels], counts[pixels], trials[pixels])
 
     _run_blocks(run, rule.table, chances.size, _BLOCK, rng, workers)
-    return _unmasked(counts, trials, signal.shape, mask_of(scene))
+    return _reshape_and_mask(counts, trials, signal.shape, mask_of(scene))
 
 
 def replay(
@@ -136,12 +136,12 @@ def replay(
     detections = np.ascontiguousarray(needed, dtype=np.uint8).reshape(-1, size)
     counts, trials = np.empty(size, np.int64), np.empty(size, np.int64)
 
-    def run(walk: _Walk, pixels: slice) -> None:
-        sampler.replay(*walk, detections, pixels.start, counts[pixels], trials[pixels])
+    def run(arguments: _Arguments, pixels: slice) -> None:
+        sampler.replay(*arguments, detections, pixels.start, counts[pixels], trials[pixels])
 
     _run_blocks(run, rule.table, size, _REPLAY_BLOCK, rng, workers)
     masked = np.asarray(np.atleast_1d(mask_of(frames)).any(axis=0))
-    counts, trials = _unmasked(counts, trials, shape, masked)
+    counts, trials = _reshape_and_mask(counts, trials, shape, masked)
     if short := int(np.count_nonzero(trials > pulses)):
         warning = OutOfPulsesWarning(
             f"{short:,} of {size:,} pixels ran out of recorded pulses; a rule designed with "
@@ -159,7 +159,7 @@ def _check_rule(rule: object) -> None:
 
 
 def _run_blocks(
-    run: Callable[[_Walk, slice], None],
+    run: Callable[[_Arguments, slice], None],
     table: Table,
     size: int,
     block: int,
@@ -180,7 +180,7 @@ def _run_blocks(
     thread_map(run_block, range(0, size, block), threads)
 
 
-def _unmasked(
+def _reshape_and_mask(
     counts: NDArray[np.int64], trials: NDArray[np.int64], shape: tuple[int, ...], masked: Booleans
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Views of the given shape, with 0 of 0 trials where `masked`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from pybernstop._checks import (
     Floats,
     Integers,
     Seed,
-    as_counts,
     as_counts_and_trials,
     as_mask,
     as_number,
@@ -24,16 +22,34 @@ from pybernstop._checks import (
     as_whole,
 )
 from pybernstop._threads import count_workers
+from pybernstop._warnings import warn
 from pybernstop.acquisition import checkpoint
-from pybernstop.acquisition.allocation import best_dwell, binned, share_out, spread
-from pybernstop.model.likelihoods import Binomial
+from pybernstop.acquisition.accuracy import estimate_error
+from pybernstop.acquisition.allocation import (
+    allocate_steps,
+    choose_dwell,
+    fill_blocks,
+    max_blocks,
+)
+from pybernstop.acquisition.sample import Sample, add_counts, move_map
+from pybernstop.model.binning import sum_blocks
+from pybernstop.model.counting import round_keeping_sums
+from pybernstop.reconstruction import reconstruct
+from pybernstop.regions.measuring import measure
+from pybernstop.regions.result import Regions
+from pybernstop.result import Reconstruction
 from pybernstop.stopping.posterior import as_background
 from pybernstop.stopping.rule import MAX_DETECTION_COST
 
 MAX_SCAN_PIXELS = 2**28
-_MILESTONES = (0.125, 0.35, 0.58, 0.8, 1.0)  # the share of the budget spent after each pass
-_LEAST_PASS = 0.07  # a smaller share of the budget is not worth planning a pass for
-_MOST_IDLE = 8  # plans in a row of which the instrument may make nothing
+_MILESTONES = (0.125, 0.35, 0.58, 0.8, 1.0)  # the fraction of the budget spent after each pass
+_DRIFT_MILESTONES = tuple(n / 8 for n in range(1, 9))  # a drifting sample gets shorter passes
+_LEAST_PASS = 0.07  # a smaller fraction of the budget is not worth a pass of its own
+_FIRST_TRIALS = 8  # the default first pass towards a target
+_GROWTH = 1.15, 2.0  # the least and the greatest factor by which such a pass raises the total
+_LEAST_NEW = 0.05  # of the earlier trials; fewer new ones wait to be compared with the next pass
+_LONGEST_CELL = 4  # a block's side is planned as one bin up to this length, and in pairs beyond
+_MOST_IDLE = 8  # plans in a row of which the instrument may make no trial
 
 
 class UnspentBudgetWarning(UserWarning):
@@ -43,17 +59,22 @@ class UnspentBudgetWarning(UserWarning):
 class Scan:
     """A scan that sends trials where they most reduce the error of the reconstructed image.
 
-    The first pass is even. Four more go where the learned prior, given the counts so far, predicts
-    the largest error. A scene that has nothing to gain gets fixed dwell.
+    The first pass is even. Later ones go where the denoiser, given the counts so far, predicts the
+    largest error. A scene that has nothing to gain gets fixed dwell. Each pass is compared with the
+    image before it, to find drift and bleaching.
 
     Parameters
     ----------
     shape
         One to three lengths.
     budget
-        The mean of trials + `detection_cost` · counts over the pixels that are not masked.
+        The mean of trials + `detection_cost` · counts over the pixels that are not masked. With
+        a `target`, it is the most that may be spent.
+    target
+        Stop once `error`, the RMS error over the image's RMS, is estimated to be this small.
     min_trials
-        What every pixel gets in the first pass; by default an eighth of the budget.
+        What every pixel gets in the first pass; by default an eighth of the budget, and at most 8
+        with a `target`.
     max_trials
         No pixel is planned beyond this.
     block
@@ -68,8 +89,10 @@ class Scan:
     background
         The probability of a detection without any signal: one number, or one for each pixel.
         A checkpoint keeps it, and ``pybernstop reconstruct`` takes it from there.
+    follow
+        Whether to find and correct rigid drift, and bleaching by each pixel's own trials.
     rng
-        Seeds the rounding of plans to whole trials.
+        Seeds the rounding of plans to whole trials, and the estimate of `error`.
     workers
         Threads; by default one for each core. Plans are the same for any number.
 
@@ -83,6 +106,8 @@ class Scan:
     ...     scan.tell(rng.binomial(plan, scene), plan)
     >>> float(scan.trials.mean()), bool(scan.trials[20, 30] > 10 * scan.trials[5, 5])
     (100.0, True)
+    >>> print(scan.result().image[30, 30].round(2), scan.shift, scan.bleaching)
+    0.1 [0. 0.] 0.0
     """
 
     def __init__(
@@ -90,6 +115,7 @@ class Scan:
         shape: int | Sequence[int],
         budget: float,
         *,
+        target: float | None = None,
         min_trials: int | None = None,
         max_trials: int | None = None,
         block: int | Sequence[int] = 1,
@@ -97,6 +123,7 @@ class Scan:
         detection_cost: float = 0.0,
         mask: ArrayLike | None = None,
         background: ArrayLike = 0.0,
+        follow: bool = True,
         rng: Seed = 0,
         workers: int | None = None,
     ):
@@ -105,14 +132,18 @@ class Scan:
         self.block = as_block(block, self.shape)
         self.burst = as_whole("burst", burst, least=1)
         self.detection_cost = as_number("detection_cost", detection_cost, below=MAX_DETECTION_COST)
-        dearest = 1 + self.detection_cost  # the price of a trial where every one detects
+        self.target, self.follow = as_target(target), bool(follow)
+        highest_price = 1 + self.detection_cost  # of a trial that is sure to detect
         if min_trials is None:
-            min_trials = self.burst * max(round(_MILESTONES[0] * self.budget / dearest / burst), 1)
+            first = min(
+                _MILESTONES[0] * self.budget / highest_price, _FIRST_TRIALS if target else math.inf
+            )
+            min_trials = self.burst * max(round(first / self.burst), 1)
         self.min_trials = as_whole("min_trials", min_trials, least=1)
         self.max_trials = as_whole("max_trials", MAX_COUNT if max_trials is None else max_trials)
         least = self.min_trials + -self.min_trials % self.burst
         most = self.max_trials - self.max_trials % self.burst
-        if least > most or not least <= self.budget <= most * dearest:
+        if least > most or not least <= self.budget <= most * highest_price:
             raise ValueError(
                 f"budget is {self.budget:g}, but min_trials, max_trials and burst give every pixel "
                 f"at least {least} and at most {most:,} trials"
@@ -120,134 +151,303 @@ class Scan:
         self._active = ~as_mask(mask, self.shape)
         if not self._active.any():
             raise ValueError("mask leaves no pixel to scan: True marks a pixel to be ignored")
-        self._sizes = binned(self._active.astype(float), self.block)
-        self._total = math.floor(self.budget * self._sizes.sum() + 1e-6)
+        self._pixels = int(self._active.sum())
+        self._total = math.floor(self.budget * self._pixels + 1e-6)
         stray = as_background(background, self.shape)
         self.background = np.array(stray) if np.ptp(stray) else float(stray.flat[0])
         self._seed = int(np.random.default_rng(rng).integers(2**63))
-        self._workers = count_workers(workers)
-        self._counts, self._trials = np.zeros((2, *self.shape), np.int64)
-        self._pending, self._idle = np.zeros(self.shape, np.int64), 0
+        # The instrument's frame has all trials made, what is left of the plan, and the open pass:
+        # the counts and trials that have not yet been compared with the image.
+        zeros, still = add_counts(np.zeros(self.shape, int)), np.zeros(len(self.shape))
+        self._made = self._pending = self._open_counts = self._open_trials = zeros
+        self._detections = self._idle = 0  # the plans in a row of which no trial was made
+        self._sample = Sample(zeros, zeros, self.background, still, still, count_workers(workers))
+        self._error: float | None = None
 
     def __repr__(self) -> str:
         return f"<Scan {self.shape}, {self.spent:g} of {self.budget:g} a pixel spent>"
 
     @property
     def counts(self) -> Integers:
-        """The detections of each pixel so far; a copy."""
-        return np.asarray(self._counts.copy())
+        """The detections so far, where the sample's pixels lay in the first pass; a copy."""
+        return self._with_open_pass(self._sample.counts, self._open_counts)
 
     @property
     def trials(self) -> Integers:
-        """The trials of each pixel so far; a copy."""
-        return np.asarray(self._trials.copy())
+        """The trials so far, where the sample's pixels lay in the first pass; a copy."""
+        return self._with_open_pass(self._sample.trials, self._open_trials)
 
     @property
     def spent(self) -> float:
         """How much of `budget` has been used."""
-        return self._cost() / float(self._sizes.sum())
+        return self._cost() / self._pixels
+
+    @property
+    def shift(self) -> Floats:
+        """How far the sample has moved along each axis since the first pass, in pixels.
+
+        It is 0 until a drift is clear.
+        """
+        return np.array(self._close_pass().shift)
+
+    @property
+    def bleaching(self) -> float:
+        """The rate b in signal · exp(−b · the pixel's trials so far); 0 until it is clear."""
+        return self._close_pass().bleaching
+
+    @property
+    def error(self) -> float:
+        """The estimated RMS error of the image over its RMS, after the last finished pass.
+
+        It is infinite until there are counts.
+        """
+        sample = self._close_pass()
+        if self._error is None:
+            data, image = sample.reconstruct((1,) * len(self.shape))
+            self._error = estimate_error(data, image, self._seed, sample.workers)
+        return self._error
 
     def ask(self) -> Integers | None:
-        """The further trials for each pixel, or None once the budget is spent.
+        """Plan the next pass. Asking again gives the same plan, less the pixels told since.
 
-        Asking again gives the same plan, less the pixels that have since been told.
+        Returns
+        -------
+        ndarray or None
+            The further trials for each of the instrument's pixels, or None once the budget is spent
+            or the `target` is met.
 
         Warns
         -----
+        DataWarning
+            Once, when drift or bleaching becomes clear.
         UnspentBudgetWarning
             If the scan ends short, because the instrument makes nothing of its plans or because
             the limits leave over 1% of the budget.
         """
+        self._close_pass()
         left = self._total - self._cost()
-        # Blocks and detections have unequal costs. The crumbs that they leave are not worth a pass.
+        # Blocks and detections have unequal costs, and leave a remainder that is not worth a pass.
         if left <= (1e-3 * self._total if self.detection_cost or max(self.block) > 1 else 0):
             return None
         if self._idle < _MOST_IDLE and not self._pending.any():
-            plan = self._next_pass(left).astype(np.int64)
-            self._pending = spread(plan, self.block, self.shape) * self._active
+            if (plan := self._plan_pass()) is None:
+                return None
+            self._pending = add_counts(fill_blocks(plan, self.block, self.shape) * self._active)
         if self._pending.any():
-            return np.asarray(self._pending.copy())
+            return self._pending.astype(np.int64)
         if self._idle or left > 0.01 * self._total:
             stalled = "the instrument makes none of the plan; give Scan its burst, limits or mask"
             reason = stalled if self._idle else "max_trials, block and burst allow no more"
             message = f"the scan ends at {self.spent:g} of its budget of {self.budget:g}: {reason}"
-            warnings.warn(message, UnspentBudgetWarning, stacklevel=2)
+            warn(message, UnspentBudgetWarning)
         return None
 
     def tell(self, counts: ArrayLike, trials: ArrayLike) -> None:
         """Add what the instrument measured since the last call: detections, and the trials made.
 
         They need not be those of the plan, and may come in several parts, or from an earlier scan.
+        They are in the instrument's frame, however the sample has drifted.
         """
         if np.shape(counts) != self.shape:
             raise ValueError(f"counts has shape {np.shape(counts)}, but the scan is {self.shape}")
         detections, pulses = as_counts_and_trials(counts, trials)
         made = pulses.sum(dtype=float)
-        if made + self._trials.sum() > MAX_COUNT:
+        if made + self._made.sum() > MAX_COUNT:
             raise ValueError("trials would pass the limit of 2**53 in all")
-        self._counts, self._trials = self._counts + detections, self._trials + pulses
+        if np.logical_and(pulses, self._open_trials).any():  # a second visit begins another pass
+            self._close_pass()
+        self._open_counts = add_counts(self._open_counts, detections)
+        self._open_trials = add_counts(self._open_trials, pulses)
+        self._made = add_counts(self._made, pulses)
+        self._detections += int(detections.sum())
         self._idle = 0 if made else self._idle + bool(self._pending.any())
-        rest = self._pending - pulses
-        as_planned = made and np.all((rest == 0) | (pulses == 0))
-        self._pending = rest if as_planned else np.zeros_like(rest)
+        as_planned = made and np.all((pulses == self._pending) | (pulses == 0))
+        self._pending = self._pending * (as_planned and pulses == 0)
 
-    def _cost(self) -> float:
-        return float(self._trials.sum() + self.detection_cost * self._counts.sum())
+    def result(self, **options: Any) -> Reconstruction:
+        """The sample as it was in the first pass: where it then lay, and before it bleached.
 
-    def _next_pass(self, left: float) -> Floats:
-        """The further trials of each block's pixels."""
-        # An instrument that makes nothing may be rounding down: ask for more, in larger steps.
-        refusals = max(self._idle - 1, 0)
-        step, live, plan = self.burst << refusals, self._sizes > 0, np.zeros(self._sizes.shape)
-        trials, pulses = self._trials * self._active, step * self._sizes[live]
-        had = binned(trials, self.block)[live] / pulses
-        room = np.maximum(self.max_trials - binned(trials, self.block, np.maximum)[live], 0) // step
-        price: Any = 1 + self.detection_cost * self._counts.sum() / max(self._trials.sum(), 1)
-        offset = np.random.default_rng([self._seed, int(trials.sum())]).uniform(0.01, 0.99)
+        Parameters
+        ----------
+        **options
+            Those of `reconstruct`, such as `psf` or `axes`. The scan supplies the background.
 
-        wanted, lag = np.ones(had.size), np.clip(np.ceil(self.min_trials / step - had), 0, room)
-        if lag.any() and not self._idle:  # pixels that the instrument skips hold no others back
-            plan[live] = step * share_out(left, wanted, had, lag, pulses * price, offset)
-            if plan.any():
-                return plan
+        Returns
+        -------
+        Reconstruction
+            Its image is the signal's probability per trial.
+        """
+        return reconstruct(**self._corrected(), **{"workers": self._sample.workers, **options})
 
-        done = self._total - left
-        goals = [s for s in _MILESTONES if (s - _LEAST_PASS) * self._total > done]
-        if self.detection_cost and goals:  # a pass's cost is not known in advance: land in two
-            goals[-1] = 0.98
-        goal = [*goals[refusals:], 1][0]
-        if not goals:  # too little is left to matter where it goes
-            wanted = had + 1e-3
-        elif self._counts.any() and not (self.detection_cost and goal == _MILESTONES[0]):
-            data = Binomial(np.multiply(self._counts, self._active), trials, self.background)
-            rough = goal <= _MILESTONES[1]  # the first counts are too few to show fine detail
-            wanted, price = best_dwell(
-                data, self._active, self.block, self.detection_cost, rough, self._workers
-            )
-        amount = min(max(math.floor(goal * self._total) - done, 2 * np.max(pulses * price)), left)
-        plan[live] = step * share_out(amount, wanted, had, 1.0 * room, pulses * price, offset)
-        return plan
+    def measure(self, labels: ArrayLike) -> Regions:
+        """The mean of each labelled region of the sample, as it was in the first pass.
+
+        Parameters
+        ----------
+        labels
+            1, 2, … for the pixels of each region of the image of `result`, and 0 for the rest.
+
+        Returns
+        -------
+        Regions
+            Each region's mean probability per trial, with its error and interval.
+        """
+        return measure(labels=labels, **self._corrected())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a versioned checkpoint (an .npz archive), whole or not at all."""
-        members = {name: getattr(self, name) for name in checkpoint.SETTINGS}
-        members |= {name: getattr(self, f"_{name}") for name in checkpoint.PROGRESS}
-        checkpoint.write(path, members | {"mask": ~self._active})
+        members = self._corrected() | {name: getattr(self, name) for name in checkpoint.SETTINGS}
+        members |= {name: getattr(self, f"_{name}") for name in ("seed", *checkpoint.PROGRESS)}
+        members |= {f"sample_{name}": getattr(self._sample, name) for name in checkpoint.SAMPLE}
+        members |= {"mask": ~self._active, "detector_background": self.background}
+        checkpoint.write(path, members | {"target": self.target or 0.0})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, workers: int | None = None) -> Scan:
-        """Resume from `save`, to the same result. Anything else raises a ``ValueError``."""
+        """Resume from a file that `save` wrote, to the same result.
+
+        Returns
+        -------
+        Scan
+            As it was when it was saved.
+
+        Raises
+        ------
+        ValueError
+            If the file is not a whole, valid checkpoint.
+        """
         try:
             state = checkpoint.read(path)
             settings = {name: state[name] for name in (*checkpoint.SETTINGS, "mask")}
+            settings |= {
+                "background": state["detector_background"],
+                "target": state["target"] or None,
+            }
             scan = cls(np.shape(state["counts"]), **settings)
-            scan.tell(state["counts"], state["trials"])
-            scan._idle = as_whole("idle", state["idle"])
-            scan._pending += as_counts("pending", state["pending"])
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{path} is not a valid scan checkpoint: {error}") from None
-        scan._seed, scan._workers = int(state["seed"]), count_workers(workers)
+            places: list[tuple[str, Any, str]] = [
+                (name, scan, f"_{name}") for name in checkpoint.PROGRESS
+            ]
+            places += [(f"sample_{name}", scan._sample, name) for name in checkpoint.SAMPLE]
+            for member, owner, name in places:
+                setattr(
+                    owner,
+                    name,
+                    checkpoint.as_saved(member, state[member], getattr(owner, name), scan.shape),
+                )
+            as_counts_and_trials(scan.counts, scan.trials)
+            as_number("sample_bleaching", scan._sample.bleaching)
+        except (KeyError, TypeError, ValueError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not a valid scan checkpoint: {reason}") from None
+        scan._seed, scan._sample.workers = int(state["seed"]), count_workers(workers)
         return scan
+
+    def _cost(self) -> float:
+        return float(self._made.sum() + self.detection_cost * self._detections)
+
+    def _with_open_pass(self, finished: Integers, new: Integers) -> Integers:
+        return add_counts(finished, move_map(new, -self._sample.shift)).astype(np.int64)
+
+    def _corrected(self) -> dict[str, Any]:
+        """The counts, with the whole trials and the background that a still sample would need."""
+        data = self._close_pass().correct(self.counts, self.trials)
+        trials = data.exposure
+        if trials.dtype.kind == "f":
+            trials = np.maximum(round_keeping_sums(trials), data.counts).astype(np.int64)
+        return {"counts": data.counts, "trials": trials, "background": data.background}
+
+    def _choose_cell(self) -> tuple[int, ...]:
+        """The sides of the bins of the image from which the next pass is planned and checked."""
+        if self.target or self._sample.shift.any():
+            return (1,) * len(self.shape)
+        # The first counts are too few to show fine detail, so they are binned twice as far.
+        cost = self._sample.trials.sum() + self.detection_cost * self._sample.counts.sum()
+        factor = 2 if cost < (_MILESTONES[1] - _LEAST_PASS) * self._total else 1
+        return tuple(factor * (n if n <= _LONGEST_CELL else math.gcd(n, 2)) for n in self.block)
+
+    def _close_pass(self) -> Sample:
+        """The sample, after adding the open pass to it if that is finished and not too small."""
+        sample, counts, trials = self._sample, self._open_counts, self._open_trials
+        if self._pending.any() or trials.sum() <= _LEAST_NEW * sample.trials.sum():
+            return sample
+        was_still = not (sample.shift.any() or sample.bleaching)
+        compare = self.follow and np.logical_and(sample.counts, trials).any()
+        sample.add_pass(counts, trials, self.background, self._choose_cell() if compare else None)
+        self._open_counts = self._open_trials = np.zeros(self.shape, np.int8)
+        self._error = None
+        if was_still and (sample.shift.any() or sample.bleaching):
+            warn(
+                f"the sample {'drifts' if sample.shift.any() else 'bleaches'}. The scan corrects "
+                "for drift and bleaching in scan.result() and scan.measure(labels): use those in "
+                "place of its counts and trials"
+            )
+        return sample
+
+    def _plan_pass(self) -> Integers | None:
+        """The further trials of each block's pixels, or None if the target is met."""
+        done, made = self._cost(), max(int(self._made.sum()), 1)
+        # Once the instrument has skipped a whole plan, pixels below min_trials delay no others.
+        if not self._idle and np.any(self._active & (self._made < self.min_trials)):
+            # The price is taken high while there are few counts, so as to stay within the budget.
+            price = 1 + self.detection_cost * min((math.sqrt(self._detections) + 2) ** 2 / made, 1)
+            if (plan := self._allocate(self._total, 1.0, price, self.min_trials)).any():
+                return plan
+
+        milestones = _DRIFT_MILESTONES if self._sample.shift.any() else _MILESTONES
+        goals = [goal for goal in milestones if (goal - _LEAST_PASS) * self._total > done]
+        if self.target:
+            if (excess := self.error / self.target) <= 1:
+                return None
+            # The squared error falls no faster than 1/trials, so this step does not overshoot.
+            goals = goals and [min(np.clip(excess**2, *_GROWTH) * done / self._total, 1)]
+        if (
+            self.detection_cost and goals
+        ):  # a pass's cost is not known in advance, so leave a margin
+            goals[-1] = min(goals[-1], 0.98)
+        goal = [*goals[max(self._idle - 1, 0) :], 1][0]
+
+        dwell: Any = 1.0 if goals else None  # otherwise too little is left to matter where it goes
+        prices: Any = 1 + self.detection_cost * self._detections / made
+        probing = self.detection_cost and goal == milestones[0]
+        if goals and self._sample.counts.any() and not probing:
+            dwell, prices = choose_dwell(
+                self._sample, self._choose_cell(), self.block, self._active, self.detection_cost
+            )
+        return self._allocate(math.floor(goal * self._total) - done, dwell, prices)
+
+    def _allocate(self, amount: float, dwell: Any, price: Any, up_to: int = 0) -> Integers:
+        """The further trials of each block's pixels, at a cost of about `amount`.
+
+        The totals approach the relative `dwell`, or keep their proportions if that is None. They
+        are those of the sample's pixels or, with a limit to go `up_to`, those of the instrument's.
+        """
+        # An instrument that makes nothing may be rounding down: ask for more, in larger steps.
+        step, shift = self.burst << max(self._idle - 1, 0), self._sample.shift
+        sizes = sum_blocks(self._active, self.block, np.int32)
+        trials = self._made if up_to else add_counts(move_map(self.trials, shift, "edge"))
+        live, trials = sizes > 0, trials * self._active
+        made = sum_blocks(trials, self.block, float)[live] / sizes[live] / step
+        most = max_blocks(np.maximum(trials, self._made * self._active), self.block)[live]
+        room = np.maximum(self.max_trials - most.astype(float), 0) // step
+        if up_to:
+            room = np.clip(np.ceil(up_to / step - made), 0, room)
+        elif shift.any():  # trials beyond the edge of the first pass would be lost
+            room *= max_blocks(move_map(np.ones(self.shape, bool), shift), self.block)[live]
+        price = 1.0 * step * price * sizes[live]
+        amount = min(max(amount, 2 * price.max()), self._total - self._cost())
+        dwell = made + 1e-3 if dwell is None else np.broadcast_to(dwell, made.shape)
+        phase = np.random.default_rng([self._seed, int(trials.sum())]).uniform(0.01, 0.99)
+        steps = allocate_steps(
+            amount, dwell, made, room, price, phase, step * self._sample.bleaching
+        )
+        plan = np.zeros(sizes.shape, np.int64)
+        plan[live] = step * steps
+        return plan
+
+
+def as_target(target: float | None) -> float | None:
+    """A checked relative error, or None."""
+    return None if target is None else as_number("target", target, positive=True, below=1)
 
 
 def as_block(block: int | Sequence[int], shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -27,6 +27,7 @@ from pybernstop.cli.record import as_json
 @click.argument("pilot", type=source)
 @option("trials")
 @option("budget", float, "The mean cost of a pixel at which to compare. By default, the pilot's.")
+@option("target", float, "Also say what budget gives this RMS error, over the image's RMS.")
 @option("detection_cost", default=0)
 @option("max_trials")
 @option("block", whole_numbers, "The shape of the groups of pixels that must share a dwell.", 1)
@@ -44,6 +45,7 @@ def plan(pilot: Source, trials: float | Source | None, **options: Any) -> Outcom
     Examples:
       pybernstop plan pilot.ptu --budget 24 --plot plan.png
       pybernstop plan pilot.ptu --block 1,64 --burst 16
+      pybernstop plan pilot.ptu --target 0.05
       pybernstop plan pilot.tif --trials 200 --detection-cost 30 --json
     """
     counts, pulses = counts_and_trials(pilot, trials, required=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pybernstop as bs
-from pybernstop.acquisition.planning import _tiled
+from pybernstop.acquisition.planning import _select_tiles
 
 
 def test_the_forecast_ranks_the_strategies_on_a_scene_with_edges():
@@ -54,7 +54,7 @@ def test_only_what_the_instrument_can_run_is_forecast(options, possible):
 
 
 def test_tiles_stand_for_a_large_pilot_and_hold_whole_blocks():
-    rows, columns = (_tiled(index, (3, 16)) for index in np.indices((2000, 1500)))
+    rows, columns = (_select_tiles(index, (3, 16)) for index in np.indices((2000, 1500)))
     assert 100_000 < rows.size < 250_000
     assert np.ptp(rows) > 1400
     assert not np.ptp(columns[0].reshape(-1, 16) // 16, axis=1).any()
