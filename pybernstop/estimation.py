@@ -12,7 +12,6 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._progress import SILENT, Progress
-from pybernstop.denoiser.posterior import posterior
 from pybernstop.inputs.noise import COUNTS, Noise
 from pybernstop.inputs.pixels import Pixels
 from pybernstop.methods.blend import choose_blend, fit_blend
@@ -23,16 +22,17 @@ from pybernstop.methods.estimator import (
     Fit,
     choose_weight,
     fit_at_weight,
-    without_weight,
 )
+from pybernstop.methods.flux import denoise_planes, estimate_flux, linearise_in_flux
 from pybernstop.methods.patch import PATCH
 from pybernstop.methods.penalised import LOG_TV, SPARSE, TV, wavelet_estimator
 from pybernstop.methods.reweighted import REWEIGHTED_TV
 from pybernstop.methods.selection.excerpt import Sampler
 from pybernstop.methods.sharpening import deconvolve
 from pybernstop.methods.smooth import SMOOTH
-from pybernstop.methods.volumes import denoise_sections, pool_frames
+from pybernstop.methods.volumes import denoise_stack
 from pybernstop.model.convolution import Convolution
+from pybernstop.model.likelihoods import Likelihood
 from pybernstop.model.observation import Model, observe
 from pybernstop.model.operators import Identity, Matrix, Operator
 from pybernstop.result import Reconstruction
@@ -54,6 +54,7 @@ class Options:
     weight: float | None = None
     wavelet: str = "db4"
     binomial: bool = False
+    flux: bool = False  # whether the trials came with an exposure
     noise: Noise | None = None
     dispersion: float | None = None
     psf: Floats | None = None
@@ -85,17 +86,26 @@ def build_model(pixels: Pixels, options: Options) -> Model:
     operator: Operator = options.matrix or Identity(shape)
     if options.psf is not None:
         operator = Convolution(options.psf, shape, options.boundary, workers=workers)
-    return observe(
+    model = observe(
         pixels.with_noise(options.noise or COUNTS),
         options.binomial,
         operator,
         options.dispersion or math.inf,
         rounded=options.method in ("auto", "learned"),
     )
+    if not options.flux:
+        return model
+    data = linearise_in_flux(model.likelihood, pixels.gain, workers)
+    brightest = float(data.exposure.max()) or 1.0
+    return replace(
+        model, likelihood=replace(data, exposure=data.exposure / brightest), unit=1 / brightest
+    )
 
 
 def known_settings(options: Options) -> Choice | None:
     """The settings, if the method leaves nothing to choose."""
+    if joins_frames(options):
+        return Choice({}, {"learned-stack": 1.0})
     if options.method == "learned" or gives_errors(options):
         return Choice({}, {"learned": 1.0})
     if options.weight is not None:
@@ -112,15 +122,17 @@ def choose_settings(pixels: Pixels, importance: float | Floats, options: Options
         return Choice({method: weight}, {method: 1.0})
     if options.psf is not None:
         return choose_deconvolution(model, rng, control, exact=not options.psf_change)
-    if options.matrix is not None:
-        return choose_blend(_UNDER_A_MATRIX, model, rng, control)
-    return choose_blend(_for_a_volume(model), model, rng, control, least=-0.2)
+    return choose_blend(_UNDER_A_MATRIX, model, rng, control)
 
 
 def gives_errors(options: Options) -> bool:
     """Whether the image is the learned prior's own, which has error bars."""
-    planes = options.method == "learned" or (options.method == "auto" and len(options.letters) < 3)
-    return planes and options.psf is None and options.matrix is None
+    return options.method in ("auto", "learned") and options.psf is None and options.matrix is None
+
+
+def joins_frames(options: Options) -> bool:
+    """Whether the signal goes to the estimator for movies and volumes, which also gives shifts."""
+    return gives_errors(options) and options.method == "auto" and len(options.letters) == 3
 
 
 def fit_signal(
@@ -131,7 +143,7 @@ def fit_signal(
     bar: Progress = SILENT,
 ) -> Reconstruction:
     """The result for these `pixels`, in the user's units."""
-    model = build_model(pixels, options)
+    model = build_model(pixels, replace(options, flux=options.flux and options.psf is not None))
     ranked = sorted(choice.mixture, key=lambda name: -choice.mixture[name])
 
     def describe(fit: Fit) -> Reconstruction:
@@ -151,6 +163,7 @@ def fit_signal(
             residual=fit.residual,
             blend=dict(choice.mixture),
             error=None if fit.variance is None else model.unit * np.sqrt(fit.variance),
+            shifts=fit.shifts,
             ignored=np.array(pixels.ignored),
             psf=options.psf,
             psf_change=options.psf_change,
@@ -163,17 +176,25 @@ def fit_signal(
         if callback is not None:
             callback(describe(Fit(*solution[:3])))
 
-    fit = _fit_image(model, choice, options, replace(options.control, report=report))
+    if gives_errors(options):
+        fit = _denoise_image(model.likelihood, pixels.gain, options)
+    else:
+        fit = _fit_image(model, choice, options, replace(options.control, report=report))
     result = describe(fit)
     if callback is not None and not fit.iterations:  # no solver has reported
         callback(result)
     return result
 
 
+def _denoise_image(data: Likelihood, exposure: Floats, options: Options) -> Fit:
+    workers = options.control.workers
+    denoise = partial(denoise_planes, workers=workers)
+    if joins_frames(options):
+        denoise = partial(denoise_stack, workers=workers, register=options.letters[0] in "TQ")
+    return estimate_flux(data, exposure, denoise, workers) if options.flux else denoise(data)
+
+
 def _fit_image(model: Model, choice: Choice, options: Options, control: Control) -> Fit:
-    if gives_errors(options):
-        mean, variance = posterior(model.likelihood, control.workers, axis=0)
-        return Fit(mean, variance=variance)
     if options.method == "learned":
         return Fit(deconvolve(model.likelihood, model.operator, control.workers))
     if options.method != "auto":
@@ -181,17 +202,9 @@ def _fit_image(model: Model, choice: Choice, options: Options, control: Control)
         return fit_at_weight(_named_estimator(options), model, weight, control)
     if options.psf is not None:
         return fit_deconvolution(model, choice, control)
-    candidates = _for_a_volume(model) if options.matrix is None else _UNDER_A_MATRIX
-    return fit_blend(candidates, model, choice, control)
+    return fit_blend(_UNDER_A_MATRIX, model, choice, control)
 
 
 def _named_estimator(options: Options) -> Estimator:
     named = TV, LOG_TV, REWEIGHTED_TV, SPARSE, PATCH, wavelet_estimator(options.wavelet)
     return next(estimator for estimator in named if estimator.name == options.method)
-
-
-def _for_a_volume(model: Model) -> list[Estimator]:
-    planes = without_weight("learned", lambda data, workers: posterior(data, workers, 0).mean)
-    pooled = without_weight("learned-pooled", partial(pool_frames, axis=0))
-    sections = [without_weight("learned-sections", denoise_sections)]
-    return [planes, pooled, *sections * (min(model.operator.shape) >= 8), PATCH, REWEIGHTED_TV]

@@ -96,8 +96,8 @@ def reconstruct(
         The pulses spent on each pixel, or one number for all. Any stopping rule may have set them.
     method
         ``"learned"`` averages the counts with weights that a small network chooses, and gives
-        error bars. ``"auto"`` does that for a line or an image. For a volume it blends a few
-        estimates, in the shares that best predict held-out counts.
+        error bars. ``"auto"`` does that for a line or an image. For a movie or a volume it also
+        pools the frames, follows rigid motion, and keeps the changes that the counts show clearly.
         ``"tv"``, ``"wavelet"`` and ``"l1"`` are the papers' penalties. ``"log-tv"`` is TV on log μ
         or logit p. ``"reweighted-tv"`` spares real edges. ``"patch"`` filters similar patches
         together. Neither ``"log-tv"`` nor ``"patch"`` takes a `psf` or an `operator`.
@@ -117,7 +117,9 @@ def reconstruct(
         `operator` tells it from fine texture. If the method and the noise are ``"auto"`` too, so do
         repeated frames, or an excess that is too large for texture.
     exposure, background
-        One number, or one for each pixel. A background is modelled, never subtracted.
+        One number, or one for each pixel. A background is modelled, never subtracted. With both
+        `trials` and an `exposure`, as for a SPAD array and its flat field, x is the flux in photons
+        a trial, and the probability is 1 − (1 − background)·exp(−exposure·(A x)).
     psf, boundary
         True convolution, centred at index ``size // 2`` and scaled to sum to 1. A number is a
         Gaussian's σ, in pixels. The scene is extended by ``"reflect"`` (c b a | a b c) or
@@ -249,6 +251,7 @@ def prepare_call(
     return data, Options(
         method=method,
         binomial=trials is not None,
+        flux=trials is not None and arrays["exposure"] is not None,
         noise=given_noise if trials is None else COUNTS,
         dispersion=given_dispersion if trials is None else math.inf,
         psf=None if psf is None else as_psf(data.match_psf(psf), len(data.stack.shape)),
@@ -306,13 +309,16 @@ def _check_pairings(method: str, used: set[str]) -> None:
     conflicts = {
         ("trials", "dispersion"): "binomial counts have no dispersion",
         ("trials", "noise"): "binomial counts have no gain, offset or read noise",
-        ("trials", "exposure"): "trials are the exposure of binomial counts",
         ("psf", "operator"): "an operator includes any blur",
         ("operator", "axes"): "an operator sees all the counts as one signal",
     }
     for (one, other), reason in conflicts.items():
         if {one, other} <= used:
             raise ValueError(f"{reason}: give either {one} or {other}, not both")
+    if {"trials", "exposure"} <= used and (method not in ("auto", "learned") or "operator" in used):
+        raise ValueError(
+            'trials with an exposure need the method "auto" or "learned", and no operator'
+        )
     if "shape" in used and "operator" not in used:
         raise ValueError(
             "shape is that of the image under an operator: give one, or leave out shape"

@@ -28,8 +28,12 @@ class Reconstruction:
     image
         A probability per pulse if there were trials; otherwise counts per unit exposure.
     error
-        Each pixel's standard error, in the same unit. None where none is calibrated: for any
-        method but the learned prior alone, without a PSF.
+        Each pixel's standard error, in the same unit. None where none is calibrated: under a PSF
+        or an operator, and for any method but ``"auto"`` and ``"learned"``.
+    shifts
+        For a movie under ``"auto"``, of shape (frames, 2): how far the scene has moved since the
+        first frame, in rows and columns. They are 0 unless motion is clear, and always for an axis
+        named Z. Each frame of the image stays where it was. None for other signals and methods.
     ignored
         True where a count was left out: masked, or taken for a defect.
     method, blend
@@ -66,6 +70,7 @@ class Reconstruction:
     alternative: dict[str, Noise | float] | NDArray[np.object_]
     psf_change: str | NDArray[np.str_]
     error: Floats | None = None
+    shifts: Floats | None = None
 
     def compute(self) -> Reconstruction:
         """The result in memory. A lazy one is computed, all its attributes in one pass."""
@@ -79,7 +84,7 @@ class Reconstruction:
         """What was used, and the number of ignored pixels, fit for JSON: infinity is ``"inf"``."""
         maps: dict[str, Any] = {"image": None, "error": None, "ignored": np.sum(self.ignored)}
         found = replace(self, **maps).compute()
-        facts = {name: getattr(found, name) for name in FACTS if name != "psf"}
+        facts = {name: getattr(found, name) for name in FACTS if name not in ("psf", "shifts")}
         facts["noise"] = np.frompyfunc(Noise.summary, 1, 1)(np.asarray(found.noise))
         return dict(plain({**facts, "ignored": int(found.ignored)}))
 
@@ -107,6 +112,8 @@ class Reconstruction:
             shown = f"{name} {value:.4g}" if name == "dispersion" else value
             facts.append(f"excess variance taken for texture, though {shown} would fit too")
         facts += [f"PSF {change}" for change in dict.fromkeys(np.ravel(self.psf_change)) if change]
+        if self.shifts is not None and self.shifts.any():
+            facts.append(f"followed a motion of up to {np.abs(self.shifts).max():.1f} pixels")
         if count := np.count_nonzero(self.ignored):
             facts.append(f"{count:,} pixels ignored")
         if np.any(self.iterations):

@@ -321,6 +321,8 @@ def _tile(
     inner = tuple(slice(m * (i > 0), m * (i > 0) + along[i]) for along, m, i in places)
     maps = {name: getattr(result, name) for name in MAPS}
     maps = {name: values[inner].copy() for name, values in maps.items() if values is not None}
+    if result.shifts is not None:  # from the frame before the tile's own
+        maps["shifts"] = result.shifts[inner[0]] - result.shifts[max(inner[0].start - 1, 0)]
     return replace(result, **maps, objective=None)
 
 
@@ -342,4 +344,18 @@ def _worst_fact(name: str, stack: Stack, parts: NDArray[Any]) -> Any:
     """Of each signal, that of the tile that is furthest from converged."""
     tiles: Sequence[Any] = list(parts.reshape(stack.count, -1))
     worst = [max(own, key=lambda part: part.residual) for own in tiles]
+    if name == "shifts" and worst[0].shifts is not None:
+        signals = parts.reshape(stack.count, parts.shape[-3], -1)
+        worst = [
+            replace(x, shifts=_join_shifts(own)) for x, own in zip(worst, signals, strict=True)
+        ]
     return stacked_fact(name, worst, stack.outer)
+
+
+def _join_shifts(tiles: NDArray[Any]) -> NDArray[Any]:
+    """The path of a movie, from that of the tiles that show motion in each span of time."""
+    path = np.zeros((1, 2))
+    for span in tiles:
+        moving = [tile.shifts for tile in span if tile.shifts.any()] or [span[0].shifts]
+        path = np.vstack([path, path[-1] + np.median(moving, axis=0)])
+    return path[1:]

@@ -200,7 +200,7 @@ def test_ctrl_c_ends_a_solve_that_would_never_end(frames):
         (COUNTS, {"method": "log-tv", "background": 1}, "takes no background"),
         (COUNTS, {"method": "log-tv", "dispersion": 3}, "no finite dispersion"),
         (COUNTS, {"solver": "spiral"}, "takes no solver"),
-        (COUNTS, {"trials": 50, "exposure": 2}, "either trials or exposure"),
+        (COUNTS, {"trials": 50, "exposure": 2, "method": "tv"}, "trials with an exposure need"),
         (COUNTS, {"trials": 50, "dispersion": 2}, "either trials or dispersion"),
         ([1, 2], {"operator": np.eye(3)}, "one row for each"),
         ([1, 2], {"operator": -np.eye(2)}, r"operator\[0, 0\] is -1"),

@@ -43,6 +43,7 @@ from pybernstop.inputs.axes import default_axes, wants_volume
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_WITH_ERRORS = ("auto", "learned")
 _MODEL = ("exposure", "background", "psf", "boundary", "mask", "axes")
 
 
@@ -86,10 +87,11 @@ def reconstruct(
 ) -> Outcome:
     """Turn COUNTS into an image.
 
-    With trials, given or in the file, the image is a probability per pulse. Without, it is counts
-    per unit exposure. The method auto joins Y and X with Z, or else with T, if the file records
-    that axis's spacing. Channels and any other axes are reconstructed apart. An OME-Zarr is
-    read and written a tile at a time, so it may be larger than memory.
+    With trials, given or in the file, the image is a probability per pulse. Without them, or
+    with an exposure as well, it is photons per unit exposure. The method auto joins Y and X with Z,
+    or else with T, if the file records that axis's spacing. Channels and any other axes are
+    reconstructed apart. An OME-Zarr is read and written a tile at a time, so it may be larger than
+    memory.
 
     \b
     Examples:
@@ -112,16 +114,13 @@ def reconstruct(
     psf, remark = take_psf(options, found)
     if not (same_grid := options["operator"] is None):
         options["operator"] = load_operator(options["operator"])
-    unit = name_unit(pulses, options["photons"])
+    unit = name_unit(pulses if options["exposure"] is None else None, options["photons"])
     options = with_noise(loaded(options, found)) | {"psf": psf}
     if same_grid:
         volume = wants_volume(psf, options["method"])
         options["axes"] = signal_axes(found, options["axes"], volume=volume)
-    if error is not None and not _has_error(options):
-        raise ValueError(
-            "--error needs the learned prior alone: no --psf or --operator, and for a volume "
-            "--method learned"
-        )
+    if error is not None and not (psf is None and same_grid and options["method"] in _WITH_ERRORS):
+        raise ValueError("--error needs the method auto or learned, and no --psf or --operator")
     result = bs.reconstruct(with_names(found), pulses, progress=True, **options)
     shape, lazy = result.image.shape, not isinstance(found.values, np.ndarray)
     output = click.get_current_context().meta[SETTINGS]["output"]
@@ -156,10 +155,3 @@ def reconstruct(
     panels = 3 + (pulses is not None) + (result.error is not None) if same_grid else 1
     grid = 1, 1 + len(paths) if lazy else panels
     return Outcome(summary | result.summary(), f"{text}\n{result}", save, draw, grid)
-
-
-def _has_error(options: dict[str, Any]) -> bool:
-    """Whether the learned prior will be used alone, and so give error bars."""
-    alone = options["method"] == "auto" and len(options["axes"] or ()) < 3
-    direct = options["psf"] is None and options["operator"] is None
-    return direct and (alone or options["method"] == "learned")

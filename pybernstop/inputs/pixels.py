@@ -23,12 +23,15 @@ from pybernstop._checks import (
 )
 from pybernstop.inputs.noise import COUNTS, Noise
 
+_UNLIT = "0 where there is no exposure, unless masked"
+
 
 class Pixels(NamedTuple):
     """Checked arrays of one shape. An ignored pixel has no counts and no exposure (or trials).
 
     `gain`, `offset`, `read` and `correlation` are those of the `Noise`. `blank` pixels are ignored
-    ones that lie outside the picture, and stay 0 in the image.
+    ones that lie outside the picture, and stay 0 in the image. With trials, which are then the
+    `exposure`, `gain` is the exposure of one trial: its mean photons for each unit of flux.
     """
 
     counts: NDArray[Any]
@@ -107,8 +110,12 @@ def as_pixels(
     left_out = np.broadcast_to(ignored, shape)
     if trials is not None:
         require("background", stray, stray < 1, "a probability below 1 when trials are given")
-        detections = binomial_data(counts, trials, ignored)
-        return Pixels(*detections, stray, left_out, one, zero, zero, one, nothing)
+        values, pulses = binomial_data(counts, trials, ignored)
+        lit = one if exposure is None else rates("exposure", exposure, ignored)
+        if exposure is not None and not lit.all():
+            require("counts", values, (lit > 0) | (stray > 0) | (values == 0), _UNLIT)
+            values, pulses = values * (lit > 0), pulses * (lit > 0)
+        return Pixels(values, pulses, stray, left_out, lit, zero, zero, one, nothing)
     lit = rates("exposure", 1.0 if exposure is None else exposure, ignored)
     if ignored.any():
         values = np.where(ignored, np.zeros((), values.dtype), values)
@@ -117,7 +124,7 @@ def as_pixels(
         require("counts", values, np.abs(values) <= MAX_COUNT, "at most 2**53")
     if not lit.all():  # the background may still be counted there, but says nothing of the scene
         possible = (lit > 0) | (stray > 0) | (values == 0) | np.any(offset) | np.any(read)
-        require("counts", values, possible, "0 where there is no exposure, unless masked")
+        require("counts", values, possible, _UNLIT)
         values = values * (lit > 0)
     noise = {"gain": gain, "offset": offset, "read": read, "correlation": correlation}
     maps = {name: broadcast(name, np.asarray(x), shape) for name, x in noise.items()}

@@ -38,6 +38,7 @@ class Fit(NamedTuple):
     residual: float = 0.0
     variance: Floats | None = None
     objective: float | None = None
+    shifts: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,6 @@ class Estimator:
     objective: Callable[[Likelihood, Operator, float, Floats, int], float] | None = None
     degree: int = 0
     growth: float = 0.0
-
-
-def without_weight(name: str, image: Callable[[Likelihood, int], Floats]) -> Estimator:
-    """An estimator that has nothing to choose, from a function of the data and the threads."""
-    return Estimator(
-        name,
-        lambda data, operator, weight, control, start: Solution(image(data, control.workers)),
-        known_weight=lambda data, workers: 0.0,
-    )
 
 
 def choose_weight(

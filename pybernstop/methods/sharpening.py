@@ -15,7 +15,7 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop.denoiser.posterior import Posterior, plane_by_plane, posterior
 from pybernstop.inputs.axes import frame_axis
-from pybernstop.methods.volumes import pool_frames
+from pybernstop.methods.volumes import denoise_stack
 from pybernstop.model.likelihoods import Likelihood, NegativeBinomial
 from pybernstop.model.observation import Model
 from pybernstop.model.operators import Operator
@@ -36,7 +36,7 @@ def denoised(data: Likelihood, workers: int) -> Posterior:
     """The signal's posterior. A volume's planes are pooled, which leaves only a rough variance."""
     if data.counts.ndim < 3:
         return posterior(data, workers)
-    mean = pool_frames(data, workers)
+    mean = denoise_stack(data, workers).image
     return Posterior(mean, data.unit_variance(mean) / (2 * mean_where_seen(data.sensitivity, 3)))
 
 

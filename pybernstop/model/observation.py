@@ -56,7 +56,9 @@ def observe(
     exposure, background = _compact(pixels.exposure), _compact(pixels.background)
     gain, offset, read = map(_compact, (pixels.gain, pixels.offset, pixels.read))
     floor: float | Floats = 0.0
-    if np.any((gain != 1) | (offset != 0) | (read != 0)) or not are_counts(pixels.counts):
+    if not binomial and (
+        np.any((gain != 1) | (offset != 0) | (read != 0)) or not are_counts(pixels.counts)
+    ):
         if operator.averages:
             floor = _floor(counts, exposure, background, gain, offset, read)
         # What is not light from above the floor is a background, as far as it adds variance.

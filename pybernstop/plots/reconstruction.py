@@ -80,12 +80,14 @@ def plot_reconstruction(
     model = observe(own, trials is not None, operator)
     data = replace(model.likelihood, dispersion=float(np.asarray(result.dispersion)[first]))
     signal = operator.forward((image - model.floor) / model.unit)
+    if flux := trials is not None and exposure is not None:
+        signal = -np.expm1(-own.gain * signal)
     variance = np.maximum(data.sensitivity * data.unit_variance(signal), 1e-12)
     residuals = (data.counts - data.mean(signal)) / np.sqrt(variance)
     seen, residuals = (np.ma.masked_where(own.exposure == 0, v) for v in (own.counts, residuals))
     plot_counts(seen, None if trials is None else own.exposure, axs=axs[: needed - 2])
     title = f"result ({np.ravel(result.method)[0]})" + (f" {list(first)}" if first else "")
-    unit = "counts per unit exposure" if trials is None else "probability per pulse"
+    unit = "counts per unit exposure" if trials is None or flux else "probability per pulse"
     plot_image(image, ax=axs[needed - 2], title=title, label=unit)
     style: dict[str, Any] = {"cmap": "RdBu_r", "clim": (-4, 4), "interpolation": "nearest"}
     plot_image(

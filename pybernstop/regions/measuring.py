@@ -74,7 +74,8 @@ def measure(
         exposure is not None or given not in (None, COUNTS) or r not in (None, math.inf)
     ):
         raise ValueError(
-            "binomial counts have no exposure, noise or dispersion: leave out trials, or those"
+            "with trials, measure gives the probability of a detection, and takes no exposure, "
+            "noise or dispersion: leave out trials, or those"
         )
     numbered, axes = match_labels(labels, counts)
     data = prepare(

@@ -207,5 +207,5 @@ def test_reconstruct_writes_the_error_beside_the_image(run):
 
 def test_an_error_that_the_method_does_not_give_is_refused_first(run):
     outcome = run("reconstruct counts.npy --method tv -o image.npy --error error.npy", 1)
-    assert "--error needs the learned prior" in outcome.stderr
+    assert "--error needs the method auto or learned" in outcome.stderr
     assert not Path("image.npy").exists()

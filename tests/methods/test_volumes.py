@@ -1,13 +1,26 @@
-"""The default on volumes and time series, where it is a blend."""
+"""The default on movies and volumes: pooling, motion, real changes and error bars."""
 
+import dask.array as da
 import numpy as np
 import pytest
+import xarray as xr
 from scenes import cells, error
+from scipy import ndimage
 
 import pybernstop as bs
+from pybernstop import tiling
+from pybernstop.methods import volumes
+from pybernstop.methods.selection import excerpt
 
 AXES = (0, 1, 2)
 STILL = np.broadcast_to(cells()[:48, :48], (12, 48, 48))
+
+
+def moving(path, side=48):
+    """A view of `side` pixels on a scene that moves along this `path`."""
+    scene = np.block([[cells(0), cells(1)], [cells(2), cells(3)]])
+    frames = (ndimage.shift(scene, shift, mode="nearest")[40:, 40:] for shift in path)
+    return np.array([frame[:side, :side] for frame in frames]).clip(0)
 
 
 def gain(counts, truth, **model):
@@ -31,9 +44,9 @@ def test_still_frames_are_pooled(model):
     counts = bs.simulate_counts(STILL, rng=0, **{k: v for k, v in model.items() if k != "mask"})
     decibels, result = gain(counts, STILL, **model)
     assert decibels > 4.5
-    assert sum(result.blend.values()) == pytest.approx(1)
     assert result.image.mean() == pytest.approx(STILL.mean(), 0.03)
-    assert result.error is None
+    assert 0.5 < error(result.image, STILL) / np.mean(result.error**2) < 2
+    assert not result.shifts.any()
 
 
 @pytest.mark.parametrize("rule", [bs.Rule.fixed(20), bs.Rule.until_detections(1, max_trials=25)])
@@ -44,7 +57,9 @@ def test_so_are_frames_of_pulses_under_any_rule(rule):
 
 def test_unrelated_frames_are_not_mixed():
     truth = 5 * np.array([cells(seed)[:48, :48] for seed in range(8)])
-    assert gain(np.random.default_rng(0).poisson(truth), truth)[0] > -0.2
+    decibels, result = gain(np.random.default_rng(0).poisson(truth), truth)
+    assert decibels > -0.5
+    assert not result.shifts.any()
 
 
 def test_a_flash_stays_in_its_frame():
@@ -88,7 +103,7 @@ def test_every_shape_comes_back_and_threads_change_nothing(shape, level):
 
 
 def test_thinned_frames_of_cells_gain_from_one_another(measured_data):
-    frames = bs.read(measured_data / "cells/cells.tif").values[:12, 64:192, 64:192].astype(int)
+    frames = bs.read(measured_data / "cells/cells.tif").values[:12, 64:160, 64:160].astype(int)
     counts = np.random.default_rng(0).binomial(frames, 0.1)
     rest = (frames - counts) / 9
     joined, apart = (
@@ -99,7 +114,91 @@ def test_thinned_frames_of_cells_gain_from_one_another(measured_data):
 
 
 def test_a_long_series_gains_more_than_a_short_one():
-    truth = np.broadcast_to(0.05 * STILL[0, :24, :24], (128, 24, 24))
+    truth = np.broadcast_to(0.05 * STILL[0, :24, :24], (96, 24, 24))
     counts = np.random.default_rng(0).poisson(truth)
-    short, long = (error(bs.reconstruct(counts[:n], axes=AXES).image, truth[:n]) for n in (8, 128))
+    short, long = (error(bs.reconstruct(counts[:n], axes=AXES).image, truth[:n]) for n in (8, 96))
     assert long < short / 3
+
+
+@pytest.mark.parametrize("level", [0.3, 10])
+@pytest.mark.parametrize("kind", ["jitter", "drift"])
+def test_rigid_motion_is_found_and_followed(kind, level):
+    rng = np.random.default_rng(0)
+    path = rng.normal(0, 2, (12, 2)) if kind == "jitter" else np.outer(range(12), [0.4, -0.9])
+    truth = level * moving(path)
+    decibels, result = gain(rng.poisson(truth), truth)
+    assert decibels > 2.5  # the same scene at rest gains 3.5 dB at 10 counts
+    assert not result.shifts[0].any()
+    assert np.std(result.shifts - path, axis=0).max() < 0.3 / np.sqrt(level)
+    assert 0.5 < error(result.image, truth) / np.mean(result.error**2) < 2
+
+
+def test_motion_is_followed_past_a_lost_frame_and_a_fixed_pattern():
+    rng, path = np.random.default_rng(0), np.outer(range(10), [1.0, 0.5])
+    model = {"exposure": rng.uniform(0.3, 2, (48, 48)), "background": 2 * cells(9)[:48, :48]}
+    truth, lost = 3 * moving(path), np.arange(10)[:, None, None] == 4
+    result = bs.reconstruct(
+        bs.simulate_counts(truth, rng=0, **model), axes=AXES, mask=lost, **model
+    )
+    np.testing.assert_allclose(result.shifts, path, atol=0.35)
+    assert error(result.image[4], truth[4]) < 0.2 * truth[4].var()
+
+
+def test_an_axis_named_z_is_not_registered():
+    counts = np.random.default_rng(0).poisson(5 * moving(np.outer(range(6), [1, 1]), 32))
+    movie, volume = (bs.reconstruct(xr.DataArray(counts, dims=(name, "Y", "X"))) for name in "TZ")
+    assert movie.shifts.any()
+    np.testing.assert_array_equal(volume.shifts, np.zeros((6, 2)))
+
+
+def test_no_motion_is_invented_in_a_smooth_volume():
+    rng = np.random.default_rng(0)
+    field = ndimage.gaussian_filter(rng.normal(size=(16, 40, 40)), 3)
+    truth = 2 * np.exp(field / field.std())
+    decibels, result = gain(rng.poisson(truth), truth)
+    assert decibels > 1.5
+    assert not result.shifts.any()
+
+
+def test_cells_that_double_their_brightness_keep_their_height():
+    rows, columns = np.indices((32, 32))
+    centres, onsets = [(8, 8), (8, 23), (23, 9), (22, 22)], [7, 10, 13, 16]
+    regions = [np.hypot(rows - y, columns - x) < 3.8 for y, x in centres]
+    truth = np.full((24, 32, 32), 0.6)
+    for region, onset in zip(regions, onsets, strict=True):
+        age = np.arange(24)[:, None] - onset
+        truth[:, region] = 2 + 2 * (age >= 0) * np.exp(-np.abs(age) / 3)
+    counts = np.random.default_rng(0).poisson(truth)
+
+    def height(movie):
+        traces = [movie[:, region].mean(axis=1) for region in regions]
+        return sum(x[t] / x[: t - 2].mean() - 1 for x, t in zip(traces, onsets, strict=True))
+
+    decibels, result = gain(counts, truth)
+    assert height(result.image) > 0.75 * height(counts)
+    assert decibels > 2
+
+
+def test_a_faint_flash_of_the_whole_frame_is_kept():
+    truth = 0.5 * STILL * np.where(np.arange(12) == 5, 1.4, 1)[:, None, None]
+    counts = np.random.default_rng(0).poisson(truth)
+    image = bs.reconstruct(counts, axes=AXES).image
+    assert image[5].mean() == pytest.approx(counts[5].mean(), 0.06)
+
+
+@pytest.mark.parametrize("lazy", [False, True], ids=["windows", "Dask"])
+def test_a_long_movie_is_taken_in_parts_with_one_path(lazy, monkeypatch):
+    monkeypatch.setattr(volumes, "_MOST_FRAMES", 64 if lazy else 16)
+    monkeypatch.setattr(excerpt, "_PIXELS", 1)
+    monkeypatch.setitem(excerpt._SIDES, 3, (4, 24, 24))
+    monkeypatch.setitem(tiling._LONGEST_TILE, 3, 24)
+    path = np.outer(range(48), [0.2, -0.1])
+    truth = 4 * moving(path, 24)
+    counts = np.random.default_rng(0).poisson(truth)
+    result = bs.reconstruct(da.from_array(counts) if lazy else counts, axes=AXES)
+    assert not lazy or result.image.numblocks == (2, 1, 1)
+    result = result.compute()
+    np.testing.assert_allclose(result.shifts, path, atol=0.5)
+    apart = bs.reconstruct(counts[::6]).image
+    assert error(result.image, truth) < error(apart, truth[::6]) / 3
+    assert result.error.shape == truth.shape

@@ -1,0 +1,69 @@
+"""The flux on a detector that records at most one photon in a trial, such as a SPAD array.
+
+A trial detects with probability p = 1 − (1 − background)·exp(−exposure·flux). The noise is binomial
+in p, so p is denoised first, and converted to flux afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from pybernstop._checks import Floats
+from pybernstop.denoiser.posterior import posterior
+from pybernstop.methods.estimator import Fit
+from pybernstop.model.likelihoods import Binomial, Likelihood, NegativeBinomial
+from pybernstop.model.smoothing import box_mean
+
+
+def estimate_flux(
+    data: Likelihood, exposure: Floats, denoise: Callable[[Likelihood], Fit], workers: int
+) -> Fit:
+    """The flux and its variance, given binomial `data` and a function that estimates their p.
+
+    The pattern of an uneven `exposure` would be taken for part of the scene. So at a rough flux it
+    is put into the trials, and what is denoised is the probability at the mean exposure.
+    """
+    seen, ratio = data.exposure > 0, np.ones(1)
+    usual = float(exposure[seen].mean()) if seen.any() else 1.0
+    exposure = np.where(seen, exposure, usual)
+    if np.ptp(exposure) > 1e-9 * usual:
+        photons = _count_photons(*posterior(data, workers, axis=0), data)
+        rough = np.maximum(box_mean(photons, 3), 1e-12) / box_mean(exposure, 3)
+        ratio = np.expm1(-exposure * rough) / np.expm1(-usual * rough)
+        factor = data.background + (1 - data.background) * ratio
+        data = Binomial(data.counts, data.exposure * factor, data.background / factor)
+    fit = denoise(data)
+    assert fit.variance is not None
+    variance = fit.variance * ratio**2
+    photons = _count_photons(fit.image * ratio, variance, data)
+    return fit._replace(
+        image=photons / exposure, variance=variance * (np.exp(photons) / exposure) ** 2
+    )
+
+
+def linearise_in_flux(data: Likelihood, exposure: Floats, workers: int) -> Likelihood:
+    """The same detections as Poisson counts whose mean is linear in the flux, for deconvolution.
+
+    Their exposure is the time for which a pixel still waits for its photon, at the denoised flux.
+    """
+    from scipy.special import exprel
+
+    flux = estimate_flux(data, exposure, partial(denoise_planes, workers=workers), workers).image
+    return NegativeBinomial(
+        data.counts, data.sensitivity * exposure * exprel(-exposure * flux), data.baseline
+    )
+
+
+def denoise_planes(data: Likelihood, workers: int) -> Fit:
+    """The learned prior's estimate of a line, an image, or each frame of a stack alone."""
+    mean, variance = posterior(data, workers, axis=0)
+    return Fit(mean, variance=variance)
+
+
+def _count_photons(chance: Floats, variance: Floats, data: Likelihood) -> Floats:
+    """−log(1 − chance), the mean photons of a trial. It stays finite where every trial detects."""
+    least = np.sqrt(variance) / 2 + 0.5 / (1 + data.exposure.sum())
+    return np.asarray(-np.log1p(-np.clip(1 - least, 0, chance)))

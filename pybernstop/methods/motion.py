@@ -1,0 +1,117 @@
+"""The rigid motion of a scene through the frames of a movie, found from their counts."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pybernstop._checks import Floats, Integers
+from pybernstop._threads import thread_map
+from pybernstop.denoiser.posterior import posterior
+from pybernstop.model.likelihoods import TINY, Likelihood, NegativeBinomial
+from pybernstop.model.registration import find_shift, is_clear, move
+
+_GROUP = 16  # frames that are registered together, against the sum of as many before them
+_REACH = 32  # pixels, or a quarter of a small frame, around the predicted shift
+_EXPLAINED = 0.4  # the least part of the change between frames that motion must account for
+_BLUR = 1.5  # pixels, before frames are compared
+
+
+def track_motion(data: Likelihood, workers: int) -> Floats:
+    """How far the scene has moved since the first frame, (frames, 2); zero unless that is clear.
+
+    Each frame is registered against the frames before it. Then the even frames are registered
+    against the odd ones and the reverse, twice. No reference holds the counts that are matched
+    to it, since their noise would hold the frame where it is.
+    """
+    count, *shape = data.counts.shape
+    frames, reach = np.arange(count), min(min(shape) // 4, _REACH)
+    starts = [start for start in (1, 2, 4, 8, *range(_GROUP, count, _GROUP)) if start < count]
+    stages = [(frames[:t][-_GROUP:], frames[t : t + min(t, _GROUP)]) for t in starts]
+    stages += 2 * [(frames[1::2], frames[::2]), (frames[::2], frames[1::2])]
+    path, found, variance = np.zeros((count, 2)), np.zeros((count, 2)), np.full((count, 2), 1e6)
+    variance[0] = 0.01  # the first frame defines the origin
+
+    def register(known: Integers, sought: Integers) -> None:
+        corners = find_corners(path[known])
+        reference = denoise_sum(data, known, corners, workers)
+        origin = np.mean(path[known] + corners, axis=0)
+        near = path - origin
+        shifts = thread_map(
+            lambda t: find_shift(data[t], reference, near[t], reach), [*sought], workers
+        )
+        found[sought], variance[sought] = np.swapaxes(shifts, 0, 1)
+        found[sought] += origin
+
+    for known, sought in stages:
+        register(known, sought)
+        path[:] = np.transpose([*map(_smooth_path, found.T, variance.T)])
+    excursions = (path - np.average(path, 0, 1 / variance)) / np.sqrt(count)
+    lags = {1, max(count // 4, 1)}
+    real = is_clear(excursions, variance) and any(_explains_change(data, path, lag) for lag in lags)
+    return path - path[0] if real else np.zeros((count, 2))
+
+
+def find_corners(path: Floats) -> Integers:
+    """Where each frame starts in the smallest array that holds them all with the scene at rest."""
+    usual = np.angle(np.exp(2j * np.pi * path).sum(axis=0)) / (2 * np.pi)  # the commonest fraction
+    whole = np.rint(path - usual).astype(int)
+    return np.asarray(whole.max(axis=0) - whole)
+
+
+def denoise_sum(data: Likelihood, frames: Integers, corners: Integers, workers: int) -> Floats:
+    """The image from the sum of these `frames`, each laid at its corner."""
+    size = corners.max(axis=0) + data.counts.shape[1:]
+    counts, exposure, baseline = (
+        np.sum([move(values[t], at, [*size]) for t, at in zip(frames, corners, strict=True)], 0)
+        for values in np.broadcast_arrays(data.counts, data.sensitivity, data.baseline)
+    )
+    total = NegativeBinomial(counts, exposure, baseline, data.dispersion * len(frames))
+    return posterior(total, workers).mean
+
+
+def _smooth_path(found: Floats, variance: Floats) -> Floats:
+    """The posterior mean of one coordinate, under the likeliest of a family of Gaussian priors.
+
+    Its random part is the position (jitter), the velocity (a walk) or the acceleration (a drift).
+    """
+    centre, weights = np.average(found, weights=1 / variance), variance**-0.5
+    jitter, walk, fits = np.eye(len(found)), np.tri(len(found)), []
+    drift = walk.cumsum(axis=0) * (1 + 30 * jitter[0])  # it may start at a steady speed
+    for responses in jitter, walk, drift:
+        centred = weights[:, None] * (responses - np.average(responses, 0, 1 / variance))
+        powers, modes = np.linalg.eigh(centred @ centred.T)
+        parts = (weights * (found - centre)) @ modes
+        totals = 1 + np.geomspace(1e-8, 1e3, 50)[:, None] * np.maximum(powers, 0)
+        costs = np.sum(parts**2 / totals + np.log(totals), axis=1)
+        fits.append((costs.min(), modes @ (parts - parts / totals[costs.argmin()]) / weights))
+    return np.asarray(centre + min(fits, key=lambda fit: fit[0])[1])
+
+
+def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
+    """Whether following the `path` removes much of the change between frames that are `lag` apart.
+
+    The planes of a volume, or objects that move separately, also match best at some shift.
+    """
+    from scipy import ndimage
+
+    def blur(frame: Likelihood) -> Floats:
+        """The rate and its variance, over those of a flat frame as bright, and the exposure."""
+        sums = frame.counts - frame.baseline, frame.sensitivity
+        surplus, exposure = (ndimage.gaussian_filter(values, _BLUR) + TINY for values in sums)
+        rate, level = surplus / exposure * (exposure > TINY), frame.pooled() or 1
+        variance = frame.unit_variance(rate) / np.maximum(4 * np.pi * _BLUR**2 * exposure, 1e-9)
+        return np.array([rate / level, variance / level**2, exposure * level])
+
+    change = np.zeros(3)  # beyond the noise: from the earlier frame, the moved one and a flat one
+    for t in range(0, len(path) - lag, 1 + len(path) // 32):
+        before, after, shift = blur(data[t]), blur(data[t + lag]), path[t + lag] - path[t]
+        moved = move(before, (0, *np.rint(shift)))
+        moved[0] = ndimage.shift(before[0], shift, mode="nearest")
+        weight = np.min([before[2], moved[2], after[2]], axis=0)
+        change += [
+            np.sum(weight * ((x[0] - after[0]) ** 2 - x[1] - after[1]))
+            for x in (before, moved, (1, 0))
+        ]
+    return bool(
+        change[0] - change[1] > _EXPLAINED * max(change[0], 0) and change[1] < change[2] / 2
+    )
