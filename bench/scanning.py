@@ -1,10 +1,14 @@
-"""What `Scan` gains over fixed dwell, and how well `plan` forecasts it."""
+"""What `Scan` gains over fixed dwell, how well it checks itself, and how well `plan` forecasts."""
 
 import time
+import tracemalloc
+import warnings
 
 import numpy as np
 from report import decibels, in_parallel, run, target
 from scenes import NATURAL, error_against, measured, plant_pulses, scene
+from scipy import ndimage
+from scipy.special import exprel
 
 import pybernstop as bs
 
@@ -22,6 +26,7 @@ LEVEL = {  # scenes of level regions
         )
     ),
 }
+UNSEEN = "colorwheel", "microaneurysms", "checkerboard"  # no constant was chosen on these
 PULSES = 100  # that the plant's record has for a pixel
 
 
@@ -51,8 +56,10 @@ class Recorded:
 
     max_trials = PULSES
 
-    def __init__(self):
+    def __init__(self, shuffled=False):
         self.pulses, self.error = plant_pulses()
+        if shuffled:  # which hides the plant's drift
+            self.pulses = np.random.default_rng(0).permutation(self.pulses)
         self.shape, self.brightness = self.pulses.shape[1:], self.pulses.mean()
         self.totals = np.insert(self.pulses.cumsum(axis=0, dtype=np.uint8), 0, 0, axis=0)
 
@@ -68,13 +75,19 @@ def _instrument(name, seed):
     return Recorded() if name == "plant" else Simulated(name, seed)
 
 
-def _scanned(instrument, dwell, options=None):
-    """A Scan that costs as much as fixed `dwell` does."""
-    options = {"max_trials": instrument.max_trials, "workers": 1, **(options or {})}
-    budget = dwell * (1 + options.get("detection_cost", 0) * instrument.brightness)
-    scan = bs.Scan(instrument.shape, budget, **options)
+def _run(instrument, budget, **options):
+    scan = bs.Scan(instrument.shape, budget, max_trials=instrument.max_trials, workers=1, **options)
+    made = np.zeros(instrument.shape, int)
     while (extra := scan.ask()) is not None:
-        scan.tell(instrument.measure(scan.trials, extra), extra)
+        scan.tell(instrument.measure(made, extra), extra)
+        made += extra
+    return scan
+
+
+def _scanned(instrument, dwell, options=None):
+    """The counts and trials of a Scan that costs as much as fixed `dwell` does."""
+    cost = (options or {}).get("detection_cost", 0)
+    scan = _run(instrument, dwell * (1 + cost * instrument.brightness), **options or {})
     return scan.counts, scan.trials
 
 
@@ -159,6 +172,106 @@ def instruments():
         print(f"  {name}: at equal pulses, {dose:.2f} times the photons of fixed dwell")
 
 
+def _to_target(name, goal, seed):
+    """The true error over the target, and the pulses of fixed dwell for it over the scan's."""
+    instrument = (
+        Recorded(name == "shuffled") if name in ("plant", "shuffled") else Simulated(name, seed)
+    )
+    # The plant's reference is a mean over its drift, so the image is not moved to the first pass.
+    scan = _run(
+        instrument, instrument.max_trials or 10**5, target=goal, follow=name != "plant", rng=seed
+    )
+    image = scan.result().image
+    error, dwells = instrument.error(image), np.rint(scan.spent * np.array([1, 2])).astype(int)
+    dwells = np.minimum(dwells, instrument.max_trials or dwells)
+    fixed = (instrument.follow(bs.Rule.fixed(dwell)) for dwell in dwells)
+    errors = [instrument.error(bs.reconstruct(*data, workers=1).image) for data in fixed]
+    needed = np.exp(np.polyval(np.polyfit(np.log(errors), np.log(dwells), 1), np.log(error)))
+    power = (
+        np.mean(instrument.truth**2) if hasattr(instrument, "truth") else np.mean(image**2) + error
+    )
+    return np.sqrt(error / power) / goal, needed / scan.spent
+
+
+def targets():
+    """Scans to a target: the true error over it, and how many times the pulses fixed dwell needs."""
+    for label, names in ("natural", NATURAL), ("unseen", UNSEEN), ("phantom", ["phantom"]):
+        jobs = [(name, goal, seed) for name in names for goal in (0.12, 0.07) for seed in (1, 2)]
+        errors, pulses = np.transpose(in_parallel(_to_target, jobs))
+        spread = np.percentile(errors, [10, 50, 90]).round(2)
+        print(f"  {label}: percentiles {spread}; fixed dwell needs {np.median(pulses):.2f}")
+        target("share under 1.25 times the target", np.mean(errors < 1.25), at_least=0.9)
+    for name in ("plant", "shuffled") if measured("pulses") else ():
+        for goal in 0.22, 0.17:
+            error, pulses = _to_target(name, goal, 0)
+            label = f"{name} to {goal}: {error:.2f}; fixed dwell needs {pulses:.2f}"
+            target(label, abs(error - 1), at_most=0.15)
+
+
+def _spots(seed):
+    rng, points = np.random.default_rng(seed), np.zeros((128, 128))
+    points[tuple(rng.integers(8, 120, (2, 40)))] = rng.uniform(1, 2.5, 40)
+    return 0.001 + ndimage.gaussian_filter(points, 1.5)
+
+
+def _changing(name, seed, loss, drift, follow, budget=200):
+    """The gain of a Scan over fixed dwell on a still sample, and whether the scan warned.
+
+    Over the budget the sample moves by `drift`, and a pixel of mean dwell dims by exp(−`loss`).
+    """
+    truth, rng = _spots(seed) if name == "spots" else scene(name), np.random.default_rng([seed, 1])
+    fixed = bs.reconstruct(rng.binomial(budget, truth), budget, workers=1).image
+    scan, dose = bs.Scan(truth.shape, budget, follow=follow, workers=1), np.zeros(truth.shape)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        while (extra := scan.ask()) is not None:
+            elapsed = (scan.spent + (extra.mean() - scan.min_trials) / 2) / budget
+            shift = np.multiply(drift, elapsed)  # that in the middle of the pass
+            left = ndimage.shift(truth * np.exp(-loss * dose / budget), shift, mode="nearest")
+            scan.tell(rng.binomial(extra, left.clip(0) * exprel(-loss * extra / budget)), extra)
+            dose += ndimage.shift(1.0 * extra, -shift, order=1, mode="nearest")
+    return decibels(*map(error_against(truth), (fixed, scan.result().image))), bool(said)
+
+
+def changes():
+    """Gains in dB over fixed dwell on a still sample, at 200 trials: not followed, and followed."""
+    groups = {"natural": [(n, 0) for n in NATURAL], "spots": [("spots", s) for s in range(6)]}
+    for loss, drift in (0, (0, 0)), (0.1, (0, 0)), (0, (1.5, 4)), (0.1, (1.5, 4)):
+        for label, cases in groups.items():
+            jobs = [(*case, loss, drift, follow) for follow in (False, True) for case in cases]
+            gains = np.array(in_parallel(_changing, jobs))[:, 0].reshape(2, -1).mean(axis=1)
+            print(f"  loss {loss}, drift {drift}, {label}: {gains.round(2)}", flush=True)
+
+
+def still():
+    """False alarms on still samples, and what they cost."""
+    names = *NATURAL, *UNSEEN, "phantom", "spots"
+    cases = [(name, seed, budget) for name in names for seed in range(6) for budget in (58, 200)]
+    gains, warned = np.transpose(
+        in_parallel(_changing, [(n, s, 0, (0, 0), True, b) for n, s, b in cases])
+    )
+    # A scan that does not warn is the same as one without the checks.
+    lost = [
+        _changing(name, seed, 0, (0, 0), False, budget)[0] - gain
+        for (name, seed, budget), gain, alarm in zip(cases, gains, warned, strict=True)
+        if alarm
+    ]
+    target(f"share of {len(cases)} scans that warn", warned.mean(), at_most=0.01)
+    target("mean cost of the checks in dB", sum(lost) / len(cases), at_most=0.05)
+
+
+def memory():
+    """The peak memory of a whole 2048×2048 scan, with the scene, the plans and the counts."""
+    tracemalloc.start()
+    truth, rng = scene("phantom", 2048), np.random.default_rng(0)
+    tracemalloc.reset_peak()
+    scan = bs.Scan(truth.shape, 100, workers=1)
+    while (extra := scan.ask()) is not None:
+        scan.tell(rng.binomial(extra, truth), extra)
+    target("GB", tracemalloc.get_traced_memory()[1] / 1e9, at_most=0.6)
+    tracemalloc.stop()
+
+
 def cost():
     """The time of all the planning of a 512×512 scan, against one default reconstruct of it."""
 
@@ -174,7 +287,7 @@ def cost():
         bs.reconstruct(scan.counts, scan.trials, workers=1)
         return middle - start - acquiring, time.process_time() - middle
 
-    for block, goal in (1, 4.5), (4, 0.5):
+    for block, goal in (1, 6), (4, 0.6):  # half as much again as planning without the checks
         planning, reconstructing = np.min([times(block) for _ in range(4)], axis=0)
         target(f"block={block}: {planning:.2f} s", planning / reconstructing, at_most=goal)
 
@@ -228,4 +341,5 @@ def forecasts():
 
 
 if __name__ == "__main__":
-    run(__doc__, phantom, plant, additions, scenes, instruments, cost, forecasts)
+    checks = targets, changes, still
+    run(__doc__, phantom, plant, additions, scenes, instruments, *checks, cost, memory, forecasts)

@@ -135,9 +135,8 @@ class Scan:
         self.target, self.follow = as_target(target), bool(follow)
         highest_price = 1 + self.detection_cost  # of a trial that is sure to detect
         if min_trials is None:
-            first = min(
-                _MILESTONES[0] * self.budget / highest_price, _FIRST_TRIALS if target else math.inf
-            )
+            first = _MILESTONES[0] * self.budget / highest_price
+            first = min(first, _FIRST_TRIALS) if target else first
             min_trials = self.burst * max(round(first / self.burst), 1)
         self.min_trials = as_whole("min_trials", min_trials, least=1)
         self.max_trials = as_whole("max_trials", MAX_COUNT if max_trials is None else max_trials)
@@ -292,7 +291,7 @@ class Scan:
         Regions
             Each region's mean probability per trial, with its error and interval.
         """
-        return measure(labels=labels, **self._corrected())
+        return measure(labels=labels, workers=self._sample.workers, **self._corrected())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a versioned checkpoint (an .npz archive), whole or not at all."""
@@ -399,11 +398,10 @@ class Scan:
             if (excess := self.error / self.target) <= 1:
                 return None
             # The squared error falls no faster than 1/trials, so this step does not overshoot.
-            goals = goals and [min(np.clip(excess**2, *_GROWTH) * done / self._total, 1)]
-        if (
-            self.detection_cost and goals
-        ):  # a pass's cost is not known in advance, so leave a margin
-            goals[-1] = min(goals[-1], 0.98)
+            goal = np.clip(excess**2, *_GROWTH) * max(done, self._pixels) / self._total
+            goals = goals and [min(goal * 2**refusals, 1) for refusals in range(_MOST_IDLE)]
+        if self.detection_cost:  # the cost of a pass is not known in advance, so leave a margin
+            goals = [min(goal, 0.98) for goal in goals]
         goal = [*goals[max(self._idle - 1, 0) :], 1][0]
 
         dwell: Any = 1.0 if goals else None  # otherwise too little is left to matter where it goes

@@ -44,6 +44,16 @@ def test_a_scan_stops_when_the_true_error_is_near_its_target(name, target, optio
     assert 0.6 < relative_error(scan.result().image[kept], SCENES[name][kept]) / target < 1.25
 
 
+def test_an_instrument_that_rounds_down_is_not_sent_the_whole_budget():
+    scene, rng = SCENES["clouds"][:32, :32], np.random.default_rng(0)
+    scan = bs.Scan(scene.shape, 10**5, target=0.2)
+    while (plan := scan.ask()) is not None:
+        made = plan // 50 * 50
+        scan.tell(rng.binomial(made, scene), made)
+    assert scan.error <= 0.2
+    assert scan.spent < 1000
+
+
 def test_the_budget_limits_a_scan_whose_target_is_out_of_reach():
     scan = scanned(SCENES["clouds"][:32, :32], 50, target=0.001)
     assert scan.trials.mean() == 50
