@@ -194,7 +194,7 @@ def _to_target(name, goal, seed):
 
 
 def targets():
-    """Scans to a target: the true error over it, and how many times the pulses fixed dwell needs."""
+    """Scans to a target: the true error over it, and fixed dwell's pulses over the scan's."""
     for label, names in ("natural", NATURAL), ("unseen", UNSEEN), ("phantom", ["phantom"]):
         jobs = [(name, goal, seed) for name in names for goal in (0.12, 0.07) for seed in (1, 2)]
         errors, pulses = np.transpose(in_parallel(_to_target, jobs))
@@ -206,6 +206,19 @@ def targets():
             error, pulses = _to_target(name, goal, 0)
             label = f"{name} to {goal}: {error:.2f}; fixed dwell needs {pulses:.2f}"
             target(label, abs(error - 1), at_most=0.15)
+
+
+def _forecast_target(name, goal):
+    instrument = Simulated(name, 0)
+    forecast = bs.plan(*instrument.follow(bs.Rule.fixed(60)), target=goal, block=(1, 2), workers=1)
+    scan = _run(Simulated(name, 1), 10**5, target=goal, block=(1, 2))
+    return forecast.needed["scan"] / scan.spent
+
+
+def budgets():
+    """The budget that plan forecasts for a target from 60 pulses, over that then spent."""
+    ratios = in_parallel(_forecast_target, [(name, 0.08) for name in NATURAL])
+    print(f"  least, median and most: {np.percentile(ratios, [0, 50, 100]).round(2)}")
 
 
 def _spots(seed):
@@ -341,5 +354,5 @@ def forecasts():
 
 
 if __name__ == "__main__":
-    checks = targets, changes, still
+    checks = targets, budgets, changes, still
     run(__doc__, phantom, plant, additions, scenes, instruments, *checks, cost, memory, forecasts)
