@@ -121,7 +121,7 @@ def test_texture_does_not():
         ([1, -1, 1], {}, "non-negative"),
         ([0, 0, 0], {}, "largest label"),
         ([0, 0, 10**12], {}, "largest label"),
-        ([1, 1, 1], {"trials": 9, "exposure": 2}, "binomial counts have no"),
+        ([1, 1, 1], {"trials": 9, "exposure": 2}, "takes no exposure"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(labels, options, message):
