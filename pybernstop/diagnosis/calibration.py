@@ -113,11 +113,13 @@ def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
     if stack.count > 2:  # a cosmic ray strikes one frame
         total, taken = total - np.where(flagged, 0, brightest), taken - 1
     total *= taken.max() / np.maximum(taken, 1)
-    pixels = leave_out_defects(as_pixels(total, mask=flagged), COUNTS)
-    if not pixels.ignored.all():
-        # Where nearly all values are equal, the only variance to be fitted is the defects' own.
-        varies = np.mean(np.diff(total.ravel(), append=0) != 0) > 0.1
-        noise = _fit_blocks(pixels, Stack(stack.shape, range(total.ndim))) if varies else None
+    pixels = as_pixels(total, mask=flagged)
+    # Where nearly all values are equal, the only variance to be fitted is the defects' own.
+    varies = np.mean(np.diff(total.ravel(), append=0) != 0) > 0.1
+    noise = (
+        _fit_blocks(pixels, Stack(stack.shape, range(total.ndim))) if varies else None
+    ) or COUNTS
+    if not (pixels := leave_out_defects(pixels, noise)).ignored.all():
         model = build_model(pixels, Options(method="tv", noise=noise))
         pixels = leave_out_sharp(pixels, model.likelihood, None)
     return data.label_signal(np.array(pixels.ignored))

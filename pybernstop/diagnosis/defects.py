@@ -60,8 +60,9 @@ def leave_out_sharp(pixels: Pixels, data: Likelihood, psf: Floats | None) -> Pix
         abrupt = min(float(np.min(near[:, psf.ndim] / psf[core])) ** 2, _ABRUPT)
     if not abrupt:
         return pixels
-    blank = _find_blank_areas(data)
-    bad = blank | _find_outliers(data.only(~blank), abrupt, margin=psf is not None)
+    outliers = _find_outliers(data, abrupt, margin=psf is not None)
+    blank = outliers & False if psf is None else _find_blank_areas(data.only(~outliers))
+    bad = outliers | blank
     return pixels.without(bad)._replace(blank=pixels.blank | blank) if bad.any() else pixels
 
 
@@ -121,16 +122,15 @@ def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Boolean
     values, exposure, background, offset, lines, borders = (x.swapaxes(axis, -1) for x in arrays)
     if min((count := values.shape[-2]) * _RARE, values.shape[-1] / _CHANCE) < 1:
         return
-    pairs = np.minimum(exposure[..., 1:], exposure[..., :-1])
-    changes = np.sum((values[..., 1:] != values[..., :-1]) & (pairs > 0), axis=-1)
-    pairs, live = pairs.sum(axis=-1), changes > 0
+    changes = np.count_nonzero(values[..., 1:] != values[..., :-1], axis=-1)
+    lit, live = exposure.sum(axis=-1), changes > 0
     # A line is stuck if it never changes, while the nearest live lines on both sides often do.
     before = np.maximum.accumulate(np.where(live, np.arange(count), -1), axis=-1)
     after = np.minimum.accumulate(np.where(live, np.arange(count), count)[..., ::-1], axis=-1)
     sides = np.stack([before, after[..., ::-1]])
     outside = (sides < 0) | (sides == count)
-    rates = np.take_along_axis((changes / np.maximum(pairs, TINY))[None], sides % count, -1)
-    bad = ~live & (pairs * np.min(rates, 0, where=~outside, initial=1e30) > _CHANCE)
+    rates = np.take_along_axis((changes / np.maximum(lit, TINY))[None], sides % count, -1)
+    bad = ~live & (lit * np.min(rates, 0, where=~outside, initial=1e30) > _CHANCE)
 
     every = np.s_[..., :: max(values.shape[-1] // (2 * _CHANCE), 1)]
     light = values[every] - np.maximum(background[every], offset[every])
@@ -147,13 +147,16 @@ def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Boolean
 
 def _find_blank_areas(data: Likelihood) -> Booleans:
     """Runs of zeros whose rims are bright at once. Blurred light would rise gradually."""
-    from scipy.ndimage import binary_propagation
+    from scipy.ndimage import label
 
-    if not (empty := _keep_runs((data.counts == 0) & (data.sensitivity > 0))).any():
-        return empty
-    rim, beyond = (_average_nearby(data.only(~empty), side) for side in (3, _RUN))
-    unlikely = _RUN * count_deviance(0 * rim, data.sensitivity * rim / 2, data.dispersion) > _CHANCE
-    return np.asarray(binary_propagation(empty & unlikely & (rim > beyond), mask=empty))
+    regions, count = label(_keep_runs((data.counts == 0) & (data.sensitivity > 0)))
+    near, far = (data.sensitivity * _average_nearby(data.only(regions == 0), n) for n in (3, _RUN))
+    edge = (regions > 0) & (near > 0.5)
+    rim, beyond, number = (
+        np.bincount(regions[edge], x[edge], count + 1) for x in (near, far, edge)
+    )
+    surprise = _RUN * count_deviance(0 * rim, rim / np.maximum(2 * number, 1), data.dispersion)
+    return np.asarray(((surprise > _CHANCE) & (rim > 0.8 * beyond))[regions])
 
 
 def _find_outliers(data: Likelihood, abrupt: float, margin: bool) -> Booleans:
@@ -168,17 +171,18 @@ def _find_outliers(data: Likelihood, abrupt: float, margin: bool) -> Booleans:
     suspects = count_deviance(data.counts, data.mean(level), data.dispersion) > _CHANCE / 3
     rates = np.where(data.sensitivity > 0, data.pointwise(), level)
     own, found = data[suspects], np.zeros(rates.shape, bool)
-    low, usual, high = np.quantile(_windows(rates, 9, suspects), [0.25, 0.5, 0.75], axis=1)
-    near, excess = _sort_neighbours(rates, suspects) - usual[:, None], rates[suspects] - usual
-    scatter = np.sqrt(own.unit_variance(np.maximum(usual, data.typical)) / own.sensitivity)
-    for sign, quartile in (1, high), (-1, low):
+    low, high = np.quantile(_windows(rates, 9, suspects), [0.25, 0.75], axis=1)
+    near = _sort_neighbours(np.where(data.sensitivity > 0, rates, np.nan), suspects)
+    scatter = np.sqrt(own.unit_variance(np.maximum(high, data.typical)) / own.sensitivity)
+    # No scene has a pit as narrow as a star can be, so a dead pixel need be less abrupt.
+    for sign, base, limit, fraction in (1, low, high, abrupt), (-1, high, low, abrupt**0.5):
         outlying, edges = np.zeros((2, *rates.shape), bool)
-        expected = np.maximum(own.mean(quartile), 0.5)
+        expected = np.maximum(own.mean(limit), 0.5)
         far = count_deviance(own.counts, expected, data.dispersion) > _CHANCE
         outlying[suspects] = far & (sign * (own.counts - expected) > 0)
-        ranked = sign * near[:, ::sign]
-        sharp = ranked[:, ndim] + margin * scatter < abrupt * sign * excess
-        edges[suspects] = sharp & (2 * sign * excess > ranked[:, -1])
+        ranked, excess = sign * (near[:, ::sign] - base[:, None]), sign * (rates[suspects] - base)
+        sharp = ranked[:, ndim] + margin * scatter < fraction * excess
+        edges[suspects] = sharp & (2 * excess > ranked[:, -1])
         found |= binary_propagation(edges & outlying, np.ones((3,) * ndim), outlying)
     return found
 
@@ -190,16 +194,21 @@ def _windows(values: Floats, side: int, places: Booleans) -> Floats:
 
 
 def _sort_neighbours(values: Floats, places: Booleans) -> Floats:
-    """A row for each of the `places`, with the values that touch it in rising order."""
-    return np.sort(np.delete(_windows(values, 3, places), 3**values.ndim // 2, axis=1), axis=1)
+    """A row for each of the `places`, with the values that touch it in rising order.
+
+    One that is NaN is taken to equal the centre.
+    """
+    around = np.delete(_windows(values, 3, places), 3**values.ndim // 2, axis=1)
+    return np.sort(np.where(np.isnan(around), values[places][:, None], around), axis=1)
 
 
 def _keep_runs(marks: Booleans) -> Booleans:
     """Those of the `marks` that lie in a run along any axis."""
-    from scipy.ndimage import grey_opening
+    from scipy.ndimage import maximum_filter1d, minimum_filter1d
 
-    sizes = 1 + (_RUN - 1) * np.eye(marks.ndim, dtype=int)
-    return np.asarray(np.any([grey_opening(marks, size, mode="constant") for size in sizes], 0))
+    middles = (minimum_filter1d(marks, _RUN, axis, mode="constant") for axis in range(marks.ndim))
+    runs = [maximum_filter1d(x, _RUN, axis) if x.any() else x for axis, x in enumerate(middles)]
+    return np.asarray(np.any(runs, axis=0))
 
 
 def _average_nearby(data: Likelihood, side: int) -> Floats:

@@ -63,22 +63,24 @@ def plan_sample(stack: Stack, channel: tuple[Any, ...], options: Options) -> lis
     lengths = [i.stop if isinstance(i, slice) else 1 for i in axes]
     series = next((axis for axis, length in enumerate(lengths) if length > 1), None)
     height, width = (1, *stack.shape)[-2:]
-    count = min(max(2**16 // (height * width), 4), 32, -(-math.prod(lengths) // _RUN))
-
-    def choose_strips(length: int, other: int) -> Any:
-        strips = _SIDE**2 // min(other, _SIDE) // _STRIP
-        starts = np.linspace(0, length - _STRIP, strips).astype(int)
-        return np.add.outer(starts, range(_STRIP)).ravel() if length > strips * _STRIP else np.s_[:]
+    count = min(max(2**16 // (height * width), 4), 32, max(math.prod(lengths) // _RUN, 1))
+    rows, columns = _choose_strips(height, width), _choose_strips(width, height)
 
     def cut(run: int, values: Any) -> Any:
         index = [run % i.stop if isinstance(i, slice) else i for i in axes]
-        if series is not None:
+        if series is not None:  # a single run takes all of the few frames
             start = max(lengths[series] - _RUN, 0) * run // max(count - 1, 1)
-            index[series] = slice(start, start + _RUN)
-        frames = values[tuple(index)].reshape(-1, height, width)
-        return frames[:, choose_strips(height, width)][:, :, choose_strips(width, height)]
+            index[series] = slice(start, start + _RUN if count > 1 else None)
+        return values[tuple(index)].reshape(-1, height, width)[:, rows][:, :, columns]
 
     return [partial(cut, run) for run in range(count)]
+
+
+def _choose_strips(length: int, other: int) -> Any:
+    """An index of evenly spread strips along one axis of a frame, or of all of that axis."""
+    strips = _SIDE**2 // min(other, _SIDE) // _STRIP
+    starts = np.linspace(0, length - _STRIP, strips).astype(int)
+    return np.add.outer(starts, range(_STRIP)).ravel() if length > strips * _STRIP else np.s_[:]
 
 
 def diagnose_noise(runs: Sequence[Pixels], options: Options, unsure: bool) -> Diagnosis | None:
@@ -149,8 +151,8 @@ def screen_and_warn(pixels: Pixels, found: Diagnosis, options: Options) -> Pixel
             "pixels that are flagged, blank, hot, dead or at the ceiling of their counter were "
             "left out: see result.ignored"
         )
-    for message in filter(
-        None, [found.psf_change and f"the psf was {found.psf_change}", found.doubt]
-    ):
-        warn(message)
+    if found.psf_change:
+        warn(f"the psf was {found.psf_change}")
+    if found.alternative:
+        warn(found.doubt)
     return kept

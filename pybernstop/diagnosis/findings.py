@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,13 +40,13 @@ class Diagnosis:
 
     noise: Noise = COUNTS
     dispersion: float = math.inf
-    mask: Booleans = field(default_factory=lambda: np.zeros((), bool), repr=False)
+    mask: Booleans = field(default_factory=partial(np.zeros, (), bool), repr=False)
     psf: Floats | None = field(default=None, repr=False)
     psf_change: str = ""
     alternative: dict[str, Noise | float] = field(default_factory=dict)
     reason: str = "The noise was not estimated."
-    mean: Floats = field(default_factory=lambda: np.zeros(0), repr=False)
-    variance: Floats = field(default_factory=lambda: np.zeros(0), repr=False)
+    mean: Floats = field(default_factory=partial(np.zeros, 0), repr=False)
+    variance: Floats = field(default_factory=partial(np.zeros, 0), repr=False)
     channels: tuple[Diagnosis, ...] = field(default=(), repr=False)
 
     @property

@@ -71,11 +71,15 @@ class Curve(NamedTuple):
     colour: Floats
     fall: Floats
     sums: Floats
-    tails: float
+    tails: Floats
 
     def average(self, values: Floats) -> Any:
         """The mean of `values` over the bins, weighted by their precision."""
         return np.average(values, axis=-1, weights=self.error**-2)
+
+    def median(self, values: Floats) -> float:
+        """Their median, weighted likewise."""
+        return float(np.quantile(values, 0.5, weights=self.error**-2, method="inverted_cdf"))
 
     @property
     def chance(self) -> float:
@@ -106,25 +110,30 @@ def identify_noise(runs: Sequence[Pixels], dispersion: float | None, image: bool
     # Counts have at least Poisson's power at every frequency, whatever the scene.
     excess = np.log(curve.power / (step * mean))
     fall = max(curve.average(curve.fall).max() / 3 - _CLEAR * curve.chance, 0)
-    shortfall = np.where(mean > step, fall - excess, 0)  # of rarer counts, calm blocks have less
-    pooled = curve.average(shortfall) - _CLEAR * curve.chance
-    deficit = _ramp("excess", np.max(shortfall - _CLEAR * error, initial=pooled))
+    shortfall = np.where(mean > step, fall - excess - np.log(curve.tails), 0)
+    pooled = curve.median(shortfall) - _CLEAR * curve.chance
+    deficit = _ramp(
+        "excess", max(shortfall[0] - _CLEAR * error[0], pooled)
+    )  # an offset shows first
     grid = np.geomspace(0.01, 1e5, 200)[:, None]
     scores = _score_misfit(np.log(curve.power / (step * mean + mean**2 / grid)), error)
     best = scores.sum(axis=1).argmin()
-    r, curved = float(grid[best, 0]) / curve.tails, scores[best]
+    r, curved = float(grid[best, 0]), scores[best]
     belief, possible, dispersed = _weigh_excess(own, curve, step, r, straight, curved, values)
     if deficit > belief or dispersion not in (None, math.inf):
         belief, possible, dispersed = deficit, False, False
 
-    if (possible or belief) and (1 - belief) * curve.average(excess) > _RANGES["excess"][1]:
+    belief = belief**2 * (3 - 2 * belief)  # so that a trace of evidence, or of doubt, has no effect
+    if (possible or belief) and (1 - belief) * curve.median(excess) > _RANGES["excess"][1]:
         found = replace(found, alternative={"dispersion": r} if dispersed else {"noise": line})
     if not belief:
         return replace(found, reason="The variance is that of counts, and of the scene's texture.")
     if dispersed:
         return replace(found, dispersion=r / belief, reason="The variance follows μ + μ²/r.")
     between = variance**belief * (step * mean) ** (1 - belief)
-    reason = "is less than counts could have" if belief == deficit else "follows a straight line"
+    reason = (
+        "is less than counts could have" if curve.median(excess) < 0 else "follows a straight line"
+    )
     noise = fit_line(mean, between, error, correlation**belief)[0]
     return replace(found, noise=noise, reason=f"The variance {reason}.")
 
@@ -144,7 +153,7 @@ def _weigh_excess(
     The `curve` is that of differences in time, or else the frames' `own`. `straight` and `curved`
     are each bin's χ² for a line, and for the dispersion `r`.
     """
-    excess, chance = curve.average(np.log(curve.power / (step * curve.mean))), 2 * curve.chance
+    excess, chance = curve.median(np.log(curve.power / (step * curve.mean))), 2 * curve.chance
 
     def is_white(departure: float) -> float:
         return _ramp("white", math.hypot(departure, chance) / max(-math.expm1(-excess), TINY))
@@ -163,17 +172,17 @@ def _weigh_excess(
 
     # In one frame, noise is white along one axis at least, and is skewed as photons are. A grain
     # is less skewed. Point sources are more so, but on a flat, black field they look the same as
-    # rare, amplified photons. A weak excess is taken for noise only if it follows a line.
+    # rare, amplified photons. On a flat field, a weak excess must clearly follow a line.
     slopes = np.minimum(own.average(own.colour), own.average(own.fall) + chance)
-    white, skewness = is_white(np.maximum(slopes, -slopes / 2).min()), own.average(own.skewness)
+    slope, skewness = np.maximum(slopes, -slopes / 2).min(), own.average(own.skewness)
     least = own.average(np.sqrt(own.power) / own.mean)
     skewed = _ramp("skewed", skewness / max(least, _CLEAR * own.chance))
-    lenient, stars = max(graded, lead < 1, np.mean(values == 0) < 0.1), 2.4 * own.stars.mean()
+    lenient, stars = max(graded, lead < 0.5, np.mean(values == 0) < 0.1), 2.4 * own.stars.mean()
     dense = _ramp("dense", max(skewness / (1 + lenient), stars))
-    lawful = max(strong, min(max(lead + 1.5 * graded - 0.5, 0), 1))
-    belief = fits * white * skewed * dense * lawful
+    lawful = max(strong, graded, min(max(lead, 0), 1))
+    belief = fits * is_white(slope) * skewed * dense * lawful
     unfiltered = (
-        white
+        is_white(slope / 1.5)
         * _ramp("skewed", (skewness + chance) / least)
         * _ramp("dense", max(skewness / 2, stars))
     )
@@ -183,21 +192,27 @@ def _weigh_excess(
         # Between frames of one scene, noise may have any colour. Motion has a colour too, but it
         # changes the blocks' sums by more or less than that colour implies.
         mismatch = max(abs(math.log(curve.average(curve.sums) / implied + TINY)), -colour.min())
-        belief = max(belief, graded * max(fits * is_white(mismatch), is_white(abs(colour).max())))
+        belief = max(belief, graded * max(fits * is_white(mismatch), is_white(abs(colour).mean())))
     possible = fits * max(unfiltered, filtered) > 0.5
-    return belief * _ramp("excess", excess - chance), possible, lead < strong - 0.5
+    return (
+        belief * _ramp("excess", excess - chance),
+        possible,
+        lead < strong - 0.5 - 2 * (step != 1),
+    )
 
 
 def disagree(runs: Sequence[Pixels]) -> bool:
     """Whether a frame's own line fits it clearly better than the line through all the frames."""
     frames = [run.part(np.s_[i : i + 1]) for run in runs for i in range(len(run.counts))]
     curves = [curve for frame in frames if (curve := measure_curve([frame], False))]
+    shared = curves and fit_line(*np.concatenate([curve[:3] for curve in curves], axis=1))[0]
 
-    def miss(curve: Curve, *fitted: Curve) -> float:
-        line = fit_line(*np.concatenate([other[:3] for other in fitted], axis=1))[0]
+    def miss(curve: Curve, line: Any) -> float:
         return float(curve.average(abs(np.log(curve.power / line.variance(curve.mean)))))
 
-    return any(miss(c, *curves) - miss(c, c) > 0.2 + _CLEAR * c.chance for c in curves)
+    return any(
+        miss(c, shared) - miss(c, fit_line(*c[:3])[0]) > 0.2 + _CLEAR * c.chance for c in curves
+    )
 
 
 def _find_step(values: NDArray[Any]) -> float:
@@ -224,26 +239,33 @@ def measure_curve(runs: Sequence[Pixels], temporal: bool) -> Curve | None:
     if (temporal and frames == 1) or np.any(np.less(plane, sides)):
         return None
     overlap = 2 if len(runs) * math.prod(plane) < 2**16 else 1
-    taps = np.diff(np.eye(frames), (frames - 1) * temporal, axis=0)
+    taps = np.diff(np.eye(frames), min(frames - 1, 2) * temporal, axis=0)
     parts = (_cut_blocks(run, sides, overlap, taps / np.linalg.norm(taps[0])) for run in runs)
     detail, mean, level, present, shift = map(np.concatenate, zip(*parts, strict=True))
     basis, bands, cosines, high_pass = _make_transform(sides)
-    table = np.vstack([mean, shift**2, ((detail @ basis) ** 2 @ bands).T / present])
+    spectra = (detail @ basis) ** 2
+    # Holes lower the power at every frequency, and scatter some of the block's over all of them.
+    powers, scattered = (
+        (spectra @ bands).T / present,
+        (1 - present) * spectra.mean(axis=1) / present,
+    )
+    table = np.vstack([mean, shift**2, np.maximum((powers - scattered) / present, powers / 4)])
     if (used := np.flatnonzero(table[2] > 1e-20 * mean**2)).size < 4:
         return None
 
     bins, table = sort_into_bins(level[used], used.size // 48), table[:, used]
     order, number = np.lexsort((table[3], bins)), np.bincount(bins)
     calm = order[np.arange(used.size) < (number.cumsum() - number // 2)[bins[order]]]
-    sharp = detail[used[calm]] @ high_pass
+    sharp, number = detail[used[calm]] @ high_pass, number - number // 2
     # Each block is scaled by its own variance, so that an edge cannot outweigh the rest.
-    skewness = np.vecdot(sharp**2, sharp) / (np.vecdot(sharp, sharp) / np.sum(high_pass**2)) ** 1.5
-    columns, number = (skewness, table[2, calm] ** 2, *table[:, calm]), number - number // 2
-    averages = np.array([np.bincount(bins[calm], column) / number for column in columns])
-    (skewness, square, mean, sums, fine, _), edges = averages[:6], averages[6:] / averages[4]
+    sharp /= np.sqrt(np.vecdot(sharp, sharp) + TINY)[:, None]
+    skewness = np.vecdot(sharp**2, sharp) * np.sum(high_pass**2) ** 1.5
+    columns = skewness, np.vecdot(sharp**2, sharp**2), table[2, calm] ** 2, *table[:, calm]
+    averages = np.array([np.bincount(bins[calm], x) / number for x in columns])
+    (skewness, peaked, square, mean, sums, fine), edges = averages[:6], averages[7:] / averages[5]
     slopes = np.log(np.maximum(edges, TINY)) / cosines[:, None]
-    scatter = np.maximum(square / fine**2 - 1, 2 / np.count_nonzero(bands[:, 0]))
-    error = np.sqrt(scatter * overlap / number)
+    # The power of a block scatters at least as the few pixels do that hold most of it.
+    error = np.sqrt(np.maximum(square / fine**2 - 1, 2 * peaked) * overlap / number)
 
     # Noise has one colour at every brightness, so a bin with more holds texture. If its skewness
     # also rises with the brightness, where that of photons falls, the texture is point sources.
@@ -254,9 +276,9 @@ def measure_curve(runs: Sequence[Pixels], temporal: bool) -> Curve | None:
     # Power that the other blocks have in addition is noise too, as far as it has the same colour.
     level, _, power, _, *low = (np.bincount(bins, row) / np.bincount(bins) for row in table[:6])
     power = power - 1.5 * np.maximum(np.mean(low - power * edges[:2], axis=0), 0)
-    tails = np.clip(np.median(np.repeat(power / np.interp(level, mean, fine), number)), 1, 2)
+    tails = np.maximum(power / np.interp(level, mean, fine), 1)
     sums = sums / fine if temporal else np.ones(fine.size)
-    return Curve(mean, fine, error, skewness, stars, slopes[:2], slopes[2:], sums, float(tails))
+    return Curve(mean, fine, error, skewness, stars, slopes[:2], slopes[2:], sums, tails)
 
 
 def _cut_blocks(
@@ -341,7 +363,7 @@ def estimate_variance(curve: Curve) -> tuple[Floats, float]:
     )
     # The blocks' sums show correlations that reach further, but also changes in the scene.
     correlation = np.clip(curve.average(curve.sums) * fine / whole, 1 / whole, 1 / whole**3)
-    return curve.power * curve.tails * whole / fine, float(correlation)
+    return curve.power * min(curve.median(curve.tails), 2) * whole / fine, float(correlation)
 
 
 def _spectrum(slopes: Floats) -> Floats:
@@ -352,7 +374,10 @@ def _spectrum(slopes: Floats) -> Floats:
 def fit_line(
     mean: Floats, variance: Floats, error: Floats, correlation: float = 1.0
 ) -> tuple[Noise, Floats]:
-    """The line through the `variance`, and each bin's χ². It starts from zero if that fits too."""
+    """The line through the `variance`, and each bin's χ². It starts from zero if that fits too.
+
+    The χ² includes Occam's price of the offset, so that it compares with a law of one parameter.
+    """
     span = np.ptp(mean) + math.sqrt(variance[mean.argmin()])
     offsets = np.append(mean.min() - span * np.geomspace(30, 1e-3, 200), 0)
     offsets = offsets[offsets < mean.min()]
@@ -361,9 +386,11 @@ def fit_line(
     for _ in range(3):
         gains = np.average(logs, 1, np.exp(-scores / 4) / (error**2 + _INEXACT**2))
         scores = _score_misfit(logs - gains[:, None], error)
-    best = np.argmin(scores.sum(axis=1) - 2 * (offsets == 0))  # Akaike's price of a parameter
+    best = np.argmin(scores.sum(axis=1) - 2 * (offsets == 0))
     gain, offset = math.exp(gains[best]), offsets[best]
-    return Noise(gain, max(offset, 0), math.sqrt(gain * max(0, -offset)), correlation), scores[best]
+    noise = Noise(gain, max(offset, 0), math.sqrt(gain * max(0, -offset)), correlation)
+    price = -2 * np.log(np.mean(np.exp((scores[best].sum() - scores.sum(axis=1)) / 2)))
+    return noise, scores[best] + price / mean.size
 
 
 def _score_misfit(logs: Floats, error: Floats) -> Floats:

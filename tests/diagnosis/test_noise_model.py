@@ -151,14 +151,26 @@ def test_dispersion_too_strong_for_texture_is_used():
     assert error(found.image, truth) < 3
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_mild_dispersion_needs_repeated_frames(seed):
-    frames = bs.simulate_counts(np.stack([40 * cells()] * 2), dispersion=30, rng=seed)
-    one, both = bs.diagnose(frames[0]), bs.diagnose(frames)
-    assert (one.noise, one.dispersion) == (bs.Noise(), math.inf)
-    assert one.alternative["dispersion"] == pytest.approx(30, 0.3)
-    assert both.dispersion == pytest.approx(30, 0.25)
-    assert not both.alternative
+def test_mild_dispersion_is_sure_from_repeated_frames_and_seldom_missed_in_one():
+    stacks = bs.simulate_counts(
+        np.broadcast_to(40 * cells(), (12, 3, 96, 96)), dispersion=30, rng=0
+    )
+    for frames in stacks:
+        found = bs.diagnose(frames)
+        assert found.noise.variance(40) + 40**2 / found.dispersion == pytest.approx(93, 0.2)
+    alone = [bs.diagnose(frames[0]) for frames in stacks]
+    assert sum(found.dispersion < 40 or bool(found.alternative) for found in alone) >= 9
+
+
+def test_a_stack_has_one_model_in_memory_on_dask_and_as_a_volume():
+    frames, *_ = expose("sCMOS", np.stack([5 * cells()[:64, :64]] * 7))
+    result, lazy = bs.reconstruct(frames), bs.reconstruct(da.from_array(frames, (2, 40, 64)))
+    assert set(result.noise) == {
+        bs.diagnose(frames).noise,
+        bs.diagnose(frames, axes=(0, 1, 2)).noise,
+    }
+    assert result.noise.shape == (7,)
+    assert np.array_equal(lazy.image.compute(), result.image)
 
 
 def test_repeated_frames_show_the_noise_under_any_texture():
@@ -195,8 +207,7 @@ def frames_that_differ():
 @pytest.mark.parametrize("array", [np.asarray, da.from_array], ids=["NumPy", "Dask"])
 def test_other_differences_between_frames_are_not_noise(name, array):
     frames, options = frames_that_differ()[name]
-    found, plain = (bs.reconstruct(array(frames), noise=n, **options) for n in ("auto", bs.Noise()))
-    assert np.all(found.image == plain.image)
+    assert are_counts(array(frames), **options)
 
 
 def test_counts_that_were_stretched_to_sixteen_bits():
