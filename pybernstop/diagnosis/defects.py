@@ -43,7 +43,7 @@ def leave_out_defects(pixels: Pixels, noise: Noise | None, *, image: bool = True
     # Light that saturates some pixels nearly saturates others beside them. A flag has no such rim.
     rim = maximum_filter(np.where(high, 0.0, values), 3) > 2 * _ABRUPT * values.max()
     saturated = binary_propagation(high & rim & ~lines, mask=high & ~lines & ~borders) & ~borders
-    blank = pixels.blank | _keep_runs(bad & (values == 0) & ~lines)
+    blank = pixels.blank | _keep_runs(bad & (values == 0) & (borders | ~lines))
     return pixels.without(bad ^ saturated)._replace(ignored=pixels.ignored | bad, blank=blank)
 
 

@@ -53,4 +53,4 @@ def test_photons_takes_the_gain_and_the_offset_out_of_the_result(run):
     assert np.load("x.npy").mean() == pytest.approx(15.5, 0.02)
     table = run.json(f"measure frame.npy labels.npy {camera} --exposure 2 --background 2.2")
     assert table["mean"] == pytest.approx([14.5 / 2], 0.02)
-    assert "--offset" in run.fails("measure frame.npy labels.npy --gain 2.2 --photons")
+    assert "--offset" in run("measure frame.npy labels.npy --gain 2.2 --photons", 1).stderr

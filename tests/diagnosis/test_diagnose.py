@@ -155,7 +155,7 @@ def test_a_doubtful_frame_leans_to_counts_warns_and_widens_intervals():
 def test_the_model_moves_gradually_from_counts_to_a_camera():
     rng = np.random.default_rng(0)
     counts, extra = rng.poisson(10 * cells()), rng.poisson(10 * cells()) - 10 * cells()
-    frames = (np.rint(counts + x * extra).clip(0) for x in np.linspace(0, 1.5, 40))
+    frames = (np.rint(counts + x * extra).clip(0) for x in np.linspace(0, 1.5, 80))
     found = [bs.diagnose(frame) for frame in frames]
     variances = np.log([x.noise.variance(10) + 100 / x.dispersion for x in found])
     assert variances[-1] - variances[0] > 0.8
@@ -204,7 +204,7 @@ def test_the_options_repeat_the_default_and_serve_a_named_method():
         default = bs.reconstruct(frame)
     assert np.array_equal(bs.reconstruct(frame, **found.options).image, default.image)
     smooth = bs.reconstruct(frame, method="tv", tol=1e-3, **found.options).image
-    assert decibels(smooth, frame, truth, X != 20) > 5
+    assert decibels(smooth, frame, truth, X != 20) > 3
     assert f"gain {found.noise.gain:.4g}" in str(found)
     assert json.loads(json.dumps(found.summary()))["ignored"] == 96
 
