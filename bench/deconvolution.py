@@ -1,5 +1,6 @@
 """The default `reconstruct` through a PSF or an operator, beside Richardson-Lucy and MLEM."""
 
+import time
 import warnings
 
 import numpy as np
@@ -20,6 +21,7 @@ from scenes import (
 from scipy import ndimage, signal, sparse, special
 
 import pybernstop as bs
+from pybernstop.model.convolution import Convolution
 
 SCENES = STANDARD + FURTHER
 SETTINGS = [(mean, width) for mean in (2, 20, 200) for width in (1, 2)]  # counts a pixel; σ
@@ -75,6 +77,67 @@ def wrong_psf():
         gains, changed = np.transpose(in_parallel(_with_wrong_psf, jobs))
         facts = f"mean {gains.mean():.1f}, {sum(gains < 0)} below 0, {changed.sum():.0f} narrowed"
         target(f"×{factor:.2f}, least of {len(jobs)} ({facts})", gains.min(), at_least=0)
+
+
+def _psf_is_changed(seed):
+    rng, side = np.random.default_rng([7, seed]), 96
+    stars, width = round(10 ** rng.uniform(1, 3)), rng.uniform(0.8, 2.5)
+    truth = np.full((side, side), rng.choice([0, 0.03, 0.2, 1]))
+    truth[tuple(rng.integers(side, size=(2, stars)))] += rng.uniform(5, 50, stars) ** rng.uniform(
+        1, 2
+    )
+    optics = {"na": 1.2, "wavelength": 0.5, "pixel_size": 0.095 / width}
+    psf = bs.microscope_psf(**optics) if seed % 2 else width
+    counts = bs.simulate_counts(
+        truth * 10 ** rng.uniform(-0.5, 2.7) / truth.mean(), psf=psf, rng=rng
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return bool(bs.diagnose(counts, psf=psf).psf_change)
+
+
+def right_psf():
+    """300 fields of 10 to 1,000 stars, at 0.3 to 500 counts a pixel, with the right PSF."""
+    changed = in_parallel(_psf_is_changed, [(seed,) for seed in range(300)])
+    target("PSFs that were changed, %", 100 * np.mean(changed), at_most=1)
+
+
+def _tissue(shape, seed=0):
+    """Fibres among faint bodies, at a mean of 20 counts."""
+    rng = np.random.default_rng(seed)
+    widths = (2, 4, 4), (2, 4, 4), (4, 8, 8)
+    fields = [ndimage.gaussian_filter(rng.standard_normal(shape), width) for width in widths]
+    a, b, c = (field / field.std() for field in fields)
+    truth = 0.05 + np.exp(-8 * (a**2 + b**2)) + 0.15 * (c > 0.7)
+    return 20 * truth / truth.mean()
+
+
+def _best_richardson_lucy(counts, psf, error, most=120):
+    """The least error of its iterations, and the time to reach it with our own convolution."""
+    blur, counts = Convolution(psf, counts.shape, "reflect"), counts.astype(np.float32)
+    image, tries, seconds = np.ones_like(counts), [], 0.0
+    weights = blur.adjoint(image)
+    while len(tries) < most and (len(tries) < 2 or tries[-1] < tries[-2]):
+        start = time.process_time()
+        image *= blur.adjoint(counts / np.maximum(blur.forward(image), 1e-6)) / weights
+        seconds += time.process_time() - start
+        tries.append((error(image), seconds))
+    return min(tries)
+
+
+def volumes():
+    """32×128×128 from a larger sample, on one thread: gain over the counts, and time."""
+    sample, inside = _tissue((44, 160, 160)), np.s_[6:-6, 16:-16, 16:-16]
+    psfs = {"widefield": bs.microscope_psf(na=1.2, wavelength=0.52, pixel_size=0.1, z_step=0.25)}
+    if path := measured("detectors/bead.npz"):
+        psfs["light-sheet bead"] = bs.psf_from_beads(np.load(path)["bead"])
+    for name, psf in psfs.items():
+        counts = np.random.default_rng(1).poisson(signal.fftconvolve(sample, psf, "same")[inside])
+        error, start = error_against(sample[inside]), time.process_time()
+        image = bs.reconstruct(counts, psf=psf, axes=(0, 1, 2), workers=1).image
+        ours = error(image), time.process_time() - start
+        peer = _best_richardson_lucy(counts, psf, error)
+        for method, (own, seconds) in ("the default", ours), ("Richardson-Lucy", peer):
+            print(f"  {name:18}{method:18}{decibels(error(counts), own):6.2f} dB{seconds:6.1f} s")
 
 
 def xray():
@@ -138,7 +201,7 @@ def tomography():
 
 
 def picture():
-    """For the eye, saved as deconvolution.png: blocks, rings and moats would show here."""
+    """For the eye, saved as deconvolution.png: blocks and dark rings would show here."""
     field = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal((128, 128)), 6)
     smooth = 10 * np.exp(0.6 * field / field.std())
     smooth[[30, 70, 100], [90, 40, 100]] += 1500
@@ -161,4 +224,4 @@ def picture():
 
 
 if __name__ == "__main__":
-    run(__doc__, deblurring, experiments, wrong_psf, xray, tomography, picture)
+    run(__doc__, deblurring, experiments, wrong_psf, right_psf, volumes, xray, tomography, picture)

@@ -7,6 +7,7 @@ from pybernstop.acquisition.planning import Forecast, plan
 from pybernstop.acquisition.sampling import OutOfPulsesWarning, replay, simulate
 from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning
 from pybernstop.diagnosing import diagnose
+from pybernstop.diagnosis.beads import psf_from_beads
 from pybernstop.diagnosis.calibration import find_defects, fit_noise
 from pybernstop.diagnosis.dispersion import fit_dispersion
 from pybernstop.diagnosis.findings import Diagnosis
@@ -67,6 +68,7 @@ __all__ = [
     "plan",
     "plots",
     "prox_tv",
+    "psf_from_beads",
     "read",
     "read_pulses",
     "read_rois",

@@ -121,7 +121,7 @@ def choose_settings(pixels: Pixels, importance: float | Floats, options: Options
         weight = choose_weight(_named_estimator(options), model, rng, control)
         return Choice({method: weight}, {method: 1.0})
     if options.psf is not None:
-        return choose_deconvolution(model, rng, control, exact=not options.psf_change)
+        return choose_deconvolution(model, rng, control)
     return choose_blend(_UNDER_A_MATRIX, model, rng, control)
 
 

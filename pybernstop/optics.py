@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from pybernstop._checks import Floats, as_number, check_size
-from pybernstop._extras import import_extra
-from pybernstop.model.psf import MAX_PSF_PIXELS, resampled
+import numpy as np
 
-_SAMPLES = 12  # to the Airy radius, before the light is summed over each pixel
+from pybernstop._checks import Floats, as_number, check_size
+from pybernstop.model.psf import MAX_PSF_PIXELS, resample_psf
+
+_SAMPLES = 12  # points in one Airy radius, before the light is summed over each pixel
 
 
 def microscope_psf(
@@ -23,8 +24,15 @@ def microscope_psf(
 ) -> Floats:
     """The PSF of an ideal widefield or confocal microscope, for `reconstruct`.
 
-    It is the vectorial model of Richards and Wolf (1959, doi:10.1098/rspa.1959.0200), as the
-    ``psf`` package computes it, summed over each pixel. Install it with ``pybernstop[optics]``.
+    It is the vectorial model of Richards and Wolf (1959, doi:10.1098/rspa.1959.0200) for
+    unpolarised light, summed over each pixel. The intensity is::
+
+        |I₀|² + 2|I₁|² + |I₂|²
+        Iₘ(r, z) = ∫ √cos θ · sin θ · aₘ(θ) · Jₘ(k·r·sin θ) · exp(i·k·z·cos θ) dθ
+
+    The integrals run over the aperture, with a₀ = 1 + cos θ, a₁ = sin θ, a₂ = 1 − cos θ and
+    k = 2π·index/wavelength. A confocal PSF is the laser's intensity times the emitted light that
+    passes the pinhole.
 
     Parameters
     ----------
@@ -52,6 +60,8 @@ def microscope_psf(
     >>> microscope_psf(na=1.4, wavelength=0.52, pixel_size=0.08, z_step=0.2, pinhole=1).shape
     (13, 13, 13)
     """
+    from scipy.signal import fftconvolve
+
     na = as_number("na", na, positive=True)
     wavelength = as_number("wavelength, in µm,", wavelength, positive=True, below=20)
     pixel_size = as_number("pixel_size", pixel_size, positive=True)
@@ -70,28 +80,43 @@ def microscope_psf(
         pinhole = as_number("pinhole, in Airy units,", pinhole, positive=True, below=8)
         radius += airy * max(pinhole - 1, 0)
     step = airy / _SAMPLES
-    planes, rings = round(depth / (z_step or 1)) + 1, math.ceil(radius / step) + 1
-    check_size("the psf", (2 * planes, 2 * rings, 2 * rings), MAX_PSF_PIXELS)
-
-    optics = import_extra("psf", "optics", "microscope_psf")
-    kind, options = optics.EMISSION, {}
+    planes, reach = round(depth / (z_step or 1)), math.ceil(radius / step)
+    hole = (pinhole or 0) * _SAMPLES  # the pinhole's radius, in steps
+    check_size("the psf", (2 * planes + 1, 2 * reach + 1, 2 * reach + 1), MAX_PSF_PIXELS)
+    # The light is the same on both sides of the focus, so only one side is computed.
+    depths, radii = np.linspace(0, depth, planes + 1), step * _radii(reach + math.ceil(hole))
+    psf = _focal_intensity(depths, radii, angle, wavelength / index)
     if pinhole is not None:
         laser = 0.93 * wavelength if excitation is None else excitation
         laser = as_number("excitation, in µm,", laser, positive=True, below=wavelength * 1.001)
-        kind = optics.CONFOCAL
-        options = {"ex_wavelen": 1e3 * min(laser, wavelength), "pinhole_radius": pinhole * airy}
+        opening = np.clip(hole + 0.5 - _radii(math.ceil(hole)), 0, 1)
+        psf = fftconvolve(psf, opening[None], "valid", axes=(1, 2))
+        psf *= _focal_intensity(depths, step * _radii(reach), angle, laser / index)
     elif excitation is not None:
         raise ValueError("excitation only shapes a confocal PSF: give a pinhole, or leave it out")
-    volume = optics.PSF(
-        optics.ISOTROPIC | kind,
-        (max(planes, 2), rings),
-        (depth or airy, (rings - 1) * step),
-        em_wavelen=1e3 * wavelength,
-        num_aperture=na,
-        refr_index=index,
-        underfilling=0,  # a laser fills the pupil evenly
-        **options,
-    ).volume()
-    volume = volume if planes > 1 else volume[1:2]
-    psf = resampled(volume, [1, step / pixel_size, step / pixel_size])
+    psf = resample_psf(np.concatenate([psf[:0:-1], psf]), [1, step / pixel_size, step / pixel_size])
     return psf[0] if z_step is None else psf
+
+
+def _radii(reach: int) -> Floats:
+    """The distance of each pixel from the middle of a square with sides of 2·reach + 1."""
+    return np.asarray(np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1]))
+
+
+def _focal_intensity(depths: Floats, radii: Floats, angle: float, wavelength: float) -> Floats:
+    """|I₀|² + 2|I₁|² + |I₂|² for an aperture of this half `angle`, at the medium's `wavelength`."""
+    from scipy import interpolate, special
+
+    k, farthest = 2 * math.pi / wavelength, float(radii.max())
+    # The integrands' phase changes by at most so many radians, and each radian gets one node.
+    across, along = k * farthest * math.sin(angle), k * depths[-1] * (1 - math.cos(angle))
+    nodes, weights = special.roots_legendre(32 + math.ceil(across + along))
+    sine, cosine = np.sin(angle * (nodes + 1) / 2), np.cos(angle * (nodes + 1) / 2)
+    waves = weights * np.sqrt(cosine) * sine * np.exp(1j * k * np.outer(depths, cosine))
+    rings = np.linspace(0, farthest, math.ceil(4 * across))
+    i0, i1, i2 = (
+        np.abs(np.einsum("za,ra->zr", waves * factor, special.jv(m, k * np.outer(rings, sine))))
+        ** 2
+        for m, factor in enumerate([1 + cosine, sine, 1 - cosine])
+    )
+    return np.asarray(interpolate.CubicSpline(rings, i0 + 2 * i1 + i2, axis=1)(radii))

@@ -248,13 +248,14 @@ def prepare_call(
         noise=given_noise,
         **arrays,
     )
+    sides = data.stack.shape
     return data, Options(
         method=method,
         binomial=trials is not None,
         flux=trials is not None and arrays["exposure"] is not None,
         noise=given_noise if trials is None else COUNTS,
         dispersion=given_dispersion if trials is None else math.inf,
-        psf=None if psf is None else as_psf(data.match_psf(psf), len(data.stack.shape)),
+        psf=None if psf is None else as_psf(data.match_psf(psf), len(sides), max(sides)),
         boundary=boundary,
         matrix=None if operator is None else as_matrix(operator, shape, data.stack.whole),
         letters=data.stack.letters,

@@ -47,7 +47,9 @@ def simulate_counts(
     if psf is not None:
         data = prepare(scene, axes, volume=wants_volume(psf))
         stack, signals = data.stack, data.stack.split(signal)
-        blur = Convolution(as_psf(data.match_psf(psf), len(stack.shape)), stack.shape, boundary)
+        blur = Convolution(
+            as_psf(data.match_psf(psf), len(stack.shape), max(stack.shape)), stack.shape, boundary
+        )
         signal = stack.join(stack.map(lambda index, _: blur.forward(signals[index]), 1), float)
     mean = np.asarray(pixels.exposure * np.maximum(signal, 0) + pixels.background)
     return draw_counts(mean, as_dispersion(dispersion), np.random.default_rng(rng))

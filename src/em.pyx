@@ -1,4 +1,4 @@
-"""The two pixelwise halves of an accelerated EM step, which go between the operator's passes."""
+"""The pixelwise parts of an accelerated EM step: after the operator, and after its adjoint."""
 
 from cython cimport floating
 from simd cimport vectorised
@@ -16,13 +16,13 @@ cdef vectorised divide_run(
 cdef vectorised update_run(
     floating* restrict image, floating* restrict ahead, const floating* restrict ratios,
     const floating* restrict scale, const floating* restrict base, const floating* restrict lower,
-    floating upper, floating momentum, Py_ssize_t n,
+    floating momentum, Py_ssize_t n,
 ) noexcept nogil:
     cdef floating new, change, one = 1, half = 0.5
     cdef Py_ssize_t i
     for i in range(n):
         new = ahead[i] * max(ratios[i], <floating>0) * scale[i] + base[i]
-        new = min(max(new, lower[i]), upper)
+        new = max(new, lower[i])
         change = min(max(new / image[i], half), one + one) - one
         ahead[i] = new + momentum * change * new
         image[i] = new
@@ -39,10 +39,10 @@ def divide(floating[::1] signal, const floating[::1] counts, const floating[::1]
 
 def update(
     floating[::1] image, floating[::1] ahead, const floating[::1] ratios,
-    const floating[::1] scale, const floating[::1] base, const floating[::1] lower, double upper,
+    const floating[::1] scale, const floating[::1] base, const floating[::1] lower,
     double momentum,
 ):
-    """Set `image` to ahead·ratios·scale + base, within its bounds, and `ahead` further along.
+    """Set `image` to ahead·ratios·scale + base, but at least `lower`, and extrapolate `ahead`.
 
     The step is extrapolated as a factor, between 1/2 and 2, so that pixels stay positive.
     """
@@ -51,4 +51,4 @@ def update(
         raise ValueError("expected arrays of one size")
     with nogil:
         update_run(&image[0], &ahead[0], &ratios[0], &scale[0], &base[0], &lower[0],
-                   <floating>upper, <floating>momentum, n)
+                   <floating>momentum, n)

@@ -8,6 +8,5 @@ def update(
     scale: Floats,
     base: Floats,
     lower: Floats,
-    upper: float,
     momentum: float,
 ) -> None: ...

@@ -12,7 +12,7 @@ import pybernstop as bs
 from pybernstop.cli.parameters import INPUTS, Source, option
 from pybernstop.files.sparse import read_sparse
 from pybernstop.files.units import LENGTHS, unit_symbol
-from pybernstop.model.psf import as_psf, resampled
+from pybernstop.model.psf import as_psf, resample_psf
 
 _OPTICS = {
     "na": "The numerical aperture. With --wavelength, it makes the PSF of an ideal microscope.",
@@ -46,7 +46,7 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
             optics.setdefault("z_step", sizes["Z"])
         aspect = 1 if "pixel_size" in optics else sizes["X"] / sizes["Y"]
         psf = bs.microscope_psf(**{"pixel_size": sizes.get("X"), **optics})
-        return resampled(
+        return resample_psf(
             psf, [1, aspect, 1][-psf.ndim :]
         ), f"; PSF of shape {psf.shape} from optics"
     if not isinstance(psf, Source):
@@ -59,7 +59,9 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
         return values, ""
     if not 0.01 <= min(factors) <= max(factors) <= 10:
         raise ValueError(f"the pixel sizes of {psf.path.name} and of the counts are too unlike")
-    return resampled(as_psf(values, values.ndim), factors), "; PSF resampled to the image's pixels"
+    return resample_psf(
+        as_psf(values, values.ndim), factors
+    ), "; PSF resampled to the image's pixels"
 
 
 def _steps(found: bs.Measurement) -> dict[str, tuple[float, str]]:

@@ -20,7 +20,7 @@ from pybernstop._warnings import warn
 from pybernstop.diagnosis.defects import leave_out_defects, leave_out_sharp
 from pybernstop.diagnosis.dispersion import identify_dispersion
 from pybernstop.diagnosis.findings import Diagnosis
-from pybernstop.diagnosis.psf import check_psf
+from pybernstop.diagnosis.psf import check_psf, clean_psf
 from pybernstop.diagnosis.variance import disagree, identify_noise
 from pybernstop.estimation import Options, build_model, draw_excerpt
 from pybernstop.inputs.axes import Stack
@@ -100,6 +100,9 @@ def diagnose_optics(
     The `pixels` and their `importance` are the excerpt of one signal.
     """
     found = replace(found, psf=options.psf)
+    if options.method == "auto" and options.psf is not None:
+        psf, cleaned = clean_psf(options.psf)
+        found, options = replace(found, psf=psf, psf_change=cleaned), replace(options, psf=psf)
     # The long tail of an amplifier's noise would pass for dispersion.
     if options.dispersion is None and not (np.any(found.noise.offset) or np.any(found.noise.read)):
         model = build_model(pixels, replace(options, noise=found.noise))
@@ -111,7 +114,7 @@ def diagnose_optics(
     settings = apply_findings(found, options)
     model = build_model(screen_pixels(pixels, settings), settings)
     psf, change = check_psf(replace(model, importance=importance), options.control.workers)
-    return replace(found, psf=psf, psf_change=change)
+    return replace(found, psf=psf, psf_change=" and ".join(filter(None, [cleaned, change])))
 
 
 def apply_findings(found: Diagnosis, options: Options) -> Options:

@@ -1,103 +1,119 @@
-"""Whether the data allow a PSF.
+"""Whether a PSF is the raw image of a bead, and whether it is too wide for the data.
 
-Through a PSF that is too wide, or that has a false floor, only an image with negative light or with
-moats around its stars gives the sharp edges and dark gaps of the signal. A PSF that is too narrow
-fits any signal, so that fault cannot be seen; it only leaves the result less sharp.
+Through a PSF that is too wide, only an image with negative light or with dark rings around its
+stars gives the sharp edges and dark gaps of the signal. A PSF that is too narrow fits any signal,
+so that fault cannot be seen; it only leaves the result less sharp.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.methods.sharpening import Signal, denoised, importance_under_blur, sky_around_stars
+from pybernstop.diagnosis.beads import centre_bead
+from pybernstop.methods.deconvolution import crop_to_brightest
+from pybernstop.methods.sharpening import denoise_signal, sky_around_stars, start_em
 from pybernstop.model.arrays import dot
 from pybernstop.model.convolution import Convolution
-from pybernstop.model.likelihoods import TINY
 from pybernstop.model.observation import Model
-from pybernstop.model.psf import narrowed, without_floor
+from pybernstop.model.psf import narrow_psf
 
-_STEP = 0.85  # from one width to the next
+_STEP = 0.85  # from one trial width to the next
 _MOST_STEPS = 8
-# A right PSF also fits a little worse than a narrower one. In χ², it may do so by
-#     1 + a·noise + (b + c·detail/contrast)·detail,
-# where noise is the signal's variance, contrast its spread about its mean, and detail what a second
-# blur removes. The last term is for stars, on which EM is slowest.
+# Even a right PSF fits a little worse than a narrower one, because the denoised signal has errors
+# and EM stops early. Both matter most on stars. The χ² may differ by this (empirical) tolerance:
+#     1 + a·noise·(1 + change/4) + (b + c·detail/contrast)·detail.
+# Noise is the χ² of the denoised signal's variance, contrast that of the signal about its mean, and
+# detail that of what a second blur removes. Change is |image − signal|²/|signal|².
+# In a volume, where EM is slower, the tolerance is 2.5 times that.
 _OF_NOISE, _OF_DETAIL, _OF_STARS = 0.025, 0.0012, 0.021  # a, b, c
-# Sharpening changes a field of points by over so many times its detail. The prior draws faint
-# points too sharp, so there moats are no evidence.
-_POINTS = 18
-_MOAT = 0.7  # of the sky: in a crowded field, the true gaps between stars can be this deep
+# A greater change means a field of points. There, and in a volume, the signal hides the true sky.
+_POINTS = 0.5
+_RING = 0.7  # elsewhere, a star's surroundings may not fall below this fraction of the sky
 
 
-class _Fit(NamedTuple):
-    """The χ² of the best image through a PSF, against the denoised signal and the counts."""
-
-    of_signal: float
-    of_counts: float
-    allowance: float
-    points: bool
-
-    def lead(self, other: _Fit) -> float:
-        """Both must agree, since the prior smooths away the faint rings around a star."""
-        return min(other.of_signal - self.of_signal, other.of_counts - self.of_counts)
+def clean_psf(psf: Floats) -> tuple[Floats, str]:
+    """The PSF centred and without its floor if it is a raw bead, and what was changed in it."""
+    _, noisy = _measure_floor(psf)
+    return (centre_bead(psf), "centred and stripped of its floor") if noisy else (psf, "")
 
 
 def check_psf(model: Model, workers: int) -> tuple[Floats, str]:
-    """The PSF that the data of this `model` allow, and what was changed in its own."""
+    """The PSF to use with the data of this `model`, and what was changed in it, if anything."""
     assert isinstance(model.operator, Convolution)
-    if not model.likelihood.counts.any():
-        return model.operator.psf, ""
-    mean, variance = denoised(model.likelihood, workers)
-    signal = Signal(model.likelihood, mean)
-    return allowed_psf(model.operator, signal, variance, importance_under_blur(model))
+    psf, boundary = model.operator.psf, model.operator.boundary
+    model = crop_to_brightest(model)
+    if not np.any(model.likelihood.counts * model.importance):
+        return psf, ""
+    data, (signal, variance) = denoise_signal(model.likelihood, workers)
+    rates, unit = signal / data.typical, data.typical
+    measured = (data.counts - data.baseline) / np.maximum(unit * data.sensitivity, 1e-30)
+    # The weights of a χ², limited so that a part far darker than most cannot decide alone.
+    weights = (model.importance > 0) * unit**2 * data.sensitivity
+    weights /= data.unit_variance(signal + 0.05 * unit)
+    noise = dot(weights, variance) / unit**2
+    contrast = dot(weights, (rates - np.average(rates, weights=weights)) ** 2) or 1.0
 
-
-def allowed_psf(
-    operator: Convolution, signal: Signal, variance: Floats, importance: Floats
-) -> tuple[Floats, str]:
-    """The PSF to use for a `signal` with this `variance`, and what was changed in it."""
-    rates, data = signal.rates, signal.data
-    measured = (data.counts - data.baseline) / np.maximum(signal.unit * data.sensitivity, TINY)
-    # Those of a χ², except that a part far darker than the typical 1 must not decide alone.
-    weights = (importance > 0) * signal.exposure / (rates + 0.05)
-
-    def chi2(difference: Floats) -> float:
-        return dot(weights, difference**2)
-
-    noise = dot(weights, variance) / signal.unit**2
-    contrast = chi2(rates - dot(weights, rates) / (weights.sum() or 1.0)) or 1.0
-
-    def fit(psf: Floats, points: bool | None = None) -> _Fit:
-        blur = Convolution(psf, operator.shape, operator.boundary, workers=operator.workers)
-        em, detail = signal.em(blur), chi2(blur.forward(rates) - rates)
+    def fit(psf: Floats, points: bool | None) -> tuple[Floats, float, bool]:
+        """The χ² of the best image against the signal and against the counts, and the tolerance."""
+        blur = Convolution(psf, rates.shape, boundary, workers=workers)
+        em, detail = start_em(data, signal, blur), dot(weights, (blur.forward(rates) - rates) ** 2)
         image = em.advance(40, rates, 1e-3 * em.sensitivity)
-        points = chi2(image - rates) > _POINTS * detail if points is None else points
-        lower = 0.0 if points else _MOAT * sky_around_stars(image, rates, psf)
-        blurred = blur.forward(em.advance(30, rates, 3e-4 * em.sensitivity, lower))
-        allowance = 1 + _OF_NOISE * noise + (_OF_DETAIL + _OF_STARS * detail / contrast) * detail
-        return _Fit(chi2(blurred - rates), chi2(blurred - measured), allowance, points)
+        change = np.sum((image - rates) ** 2) / (np.sum(rates**2) or 1.0)
+        points = change > _POINTS or rates.ndim == 3 if points is None else points
+        sky = np.minimum(sky_around_stars(image, rates, psf), np.quantile(rates, 0.1))
+        blurred = blur.forward(
+            em.advance(30, rates, 3e-4 * em.sensitivity, _RING * sky * (not points))
+        )
+        misfits = np.array([dot(weights, (blurred - each) ** 2) for each in (rates, measured)])
+        of_detail = (_OF_DETAIL + _OF_STARS * detail / contrast) * detail
+        tolerance = 1 + _OF_NOISE * noise * (1 + change / 4) + of_detail
+        return misfits, tolerance * (2.5 if rates.ndim == 3 else 1), points
 
-    psf, changes = operator.psf, []
-    current, (bare, noisy) = fit(psf), without_floor(psf)
-    if bare is not None:
-        # A scene of low contrast cannot refute a floor. A noisy one is a bead's background, and
-        # would exaggerate all contrast; one that was computed may be a real haze.
-        other = fit(bare, current.points)
-        if noisy or other.lead(current) > other.allowance:
-            psf, current = bare, other
-            changes.append("stripped of its floor")
-    steps = 0
-    while current.of_signal > current.allowance and steps < _MOST_STEPS:
-        narrower = fit(narrowed(psf, _STEP ** (steps + 1)), current.points)
-        if narrower.lead(current) <= current.allowance:
+    # Both misfits must fall, since the denoiser removes the faint diffraction rings of a star.
+    (misfits, tolerance, points), changes, steps = fit(psf, None), [], 0
+    if floor := _measure_floor(psf)[0]:  # one without noise may be a real haze, so the data decide
+        bare = np.maximum(psf - floor, 0) / np.maximum(psf - floor, 0).sum()
+        other, other_tolerance, _ = fit(bare, points)
+        if min(misfits - other) > other_tolerance:
+            psf, misfits, tolerance, changes = (
+                bare,
+                other,
+                other_tolerance,
+                ["stripped of its floor"],
+            )
+    while misfits[0] > tolerance and steps < _MOST_STEPS:
+        other, other_tolerance, _ = fit(narrow_psf(psf, _STEP ** (steps + 1)), points)
+        if min(misfits - other) <= tolerance:
             break
-        current, steps = narrower, steps + 1
+        misfits, tolerance, steps = other, other_tolerance, steps + 1
     if steps:
         # The first width that passes may still be too wide, which does more harm than too narrow.
-        factor = _STEP ** (steps + 1)
-        psf = narrowed(psf, factor)
-        changes.append(f"narrowed to {factor:.0%} of its width")
+        psf = narrow_psf(psf, _STEP ** (steps + 1))
+        changes.append(f"narrowed to {_STEP ** (steps + 1):.0%} of its width")
     return psf, " and ".join(changes)
+
+
+def _measure_floor(psf: Floats) -> tuple[float, bool]:
+    """The height of a level floor under the PSF, or 0 if it has none; and whether it is noisy.
+
+    In the plane of the peak, a floor is about as high at the rim of the array as further in,
+    whereas the wings of a real PSF keep falling.
+    """
+    from scipy.ndimage import uniform_filter
+
+    plane = psf[np.unravel_index(psf.argmax(), psf.shape)[:-2]]
+    lengths, smooth = np.array(plane.shape), uniform_filter(plane, 3)
+    radius = (np.abs(2 * np.indices(plane.shape).T + 1 - lengths) / lengths).max(axis=-1).T
+    rim, ring = radius > 0.8, (radius > 0.6) & (radius <= 0.8)
+    if not (rim.any() and ring.any()) or (floor := np.median(smooth[rim])) * psf.size < 1e-3:
+        return 0.0, False
+    # Unlike symmetric diffraction rings, noise differs on opposite sides of the centre.
+    noise = np.quantile(np.abs(plane - smooth - np.flip(plane - smooth))[rim], 0.68) / np.sqrt(2)
+    # Aberrated rings are rough too, but they fall to 0, and unlike counts they repeat no value.
+    repeats = np.unique(plane[rim], return_counts=True)[1].max() > 4 + 0.05 * rim.sum()
+    counted = repeats and noise > 1e-4 * floor
+    level = np.median(smooth[ring]) < (1.5 if counted else 1.1) * floor
+    if not level or smooth.max() < 1.01 * floor + 2 * noise:  # a box has no peak above its floor
+        return 0.0, False
+    return float(floor), bool(counted or 0.01 * floor < noise < floor / 3)

@@ -3,41 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop.methods.estimator import Choice, Estimator, Fit, fit_at_weight, tune_weight
 from pybernstop.methods.selection.folds import make_folds
-from pybernstop.methods.selection.shares import best_shares
 from pybernstop.model.observation import Model
 from pybernstop.solvers.iteration import Control
 
+_NEGLIGIBLE = 0.03  # a smaller fraction gains under 0.02 dB, which is not worth its time
+
 
 def choose_blend(
-    candidates: Sequence[Estimator],
-    model: Model,
-    rng: np.random.Generator,
-    control: Control,
-    least: float = 0.0,
+    candidates: Sequence[Estimator], model: Model, rng: np.random.Generator, control: Control
 ) -> Choice:
-    """Each candidate's own best weight, and its fraction of the image, from `least` up."""
+    """Each candidate's own best weight, and its fraction of the image."""
     if not model.likelihood.counts.any():
         return Choice({candidates[0].name: 0.0}, {candidates[0].name: 1.0})
-    if model.operator.direct:
-        model = replace(
-            model, importance=model.importance * _without_glare(model.likelihood.counts)
-        )
-    folds = make_folds(model, rng)
-    weights, images = {}, []
+    folds, weights, residuals = make_folds(model, rng), {}, []
     for candidate in candidates:
-        weight, tried = tune_weight(candidate, folds, control)
+        weight, images = tune_weight(candidate, folds, control)
         weights[candidate.name] = weight / model.unit**candidate.degree
-        images.append(tried)
-    return Choice(
-        weights, dict(zip(weights, best_shares(images, folds, least).tolist(), strict=True))
-    )
+        residuals.append([fold.residual(x) for fold, x in zip(folds, images, strict=True)])
+    fractions = _fit_fractions(np.reshape(residuals, (len(candidates), -1)))
+    return Choice(weights, dict(zip(weights, fractions.tolist(), strict=True)))
 
 
 def fit_blend(
@@ -50,16 +40,28 @@ def fit_blend(
             part = fit_at_weight(candidate, model, choice.weights[candidate.name], control)
             image += fraction * part.image
             iterations, residual = iterations + part.iterations, max(residual, part.residual)
-    upper = model.likelihood.upper if model.operator.averages else np.inf
-    return Fit(np.clip(image, 0, upper, out=image), iterations, residual)
+    return Fit(image, iterations, residual)
 
 
-def _without_glare(counts: Floats) -> Floats:
-    """Each pixel's weight in the choice: 1, but less near counts far above nearly all the others.
+def _fit_fractions(residuals: Floats) -> Floats:
+    """The fractions, with a sum of 1, that minimise the held-out `residuals` of the candidates.
 
-    Those are precise under any blend, yet their squared error would decide it for the rest.
+    Residuals mix as the images do. For a change d from equal fractions, their sum of squares is
+    dᵀGd + 2·slopeᵀd plus a constant. A standard normal prior on d adds noise·d², which keeps the
+    fractions near equal where the held-out counts are too few to tell the candidates apart.
     """
-    from scipy.ndimage import maximum_filter
+    from scipy.optimize import nnls
 
-    most = max(30 * float(np.percentile(counts, 90)), 100)
-    return np.asarray((most / np.maximum(maximum_filter(counts, 3), most)) ** 2)
+    count, common = len(residuals), residuals.mean(axis=0)  # mostly the held-out counts' noise
+    equal, rows = np.full(count, 1 / count), residuals - common
+    gram, slope = np.einsum("ik,jk", rows, rows), np.einsum("ik,k", rows, common)
+    if (scale := np.trace(gram)) == 0:
+        return equal
+    noise = np.einsum("ik,k", rows**2, common**2) / np.maximum(np.diag(gram), 1e-12 * scale)
+    curvature = (gram + np.diag(noise)) / scale
+    # A large constant in every entry of the matrix enforces Σd = 0.
+    root = np.linalg.cholesky(curvature + curvature.max() * (1e-9 * np.eye(count) + 1e3))
+    target = root.T @ equal - np.linalg.solve(root, slope / scale)
+    fractions = nnls(root.T, target, maxiter=100 * count)[0]
+    fractions[fractions < _NEGLIGIBLE] = 0
+    return np.asarray(fractions / fractions.sum())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from pybernstop._checks import Floats
 from pybernstop.methods.estimator import Estimator
 from pybernstop.model.convolution import Convolution
 from pybernstop.model.likelihoods import TINY, Likelihood
@@ -14,7 +13,7 @@ from pybernstop.solvers.em import EM
 from pybernstop.solvers.iteration import Control, Solution
 
 
-def _estimate(
+def _fit_blobs(
     likelihood: Likelihood,
     operator: Operator,
     weight: float,
@@ -27,22 +26,10 @@ def _estimate(
     blobs = Convolution(blob, shape, "reflect", workers=control.workers)
     rates = likelihood.counts / np.maximum(unit * sensitivity, TINY)
     flat, offset = np.ones(shape), np.minimum(likelihood.offset / unit, 1e12)
-    em = EM(_Product(operator, blobs), rates, sensitivity / sensitivity.max(), flat, offset)
-    steps = 12 if operator.averages else 24  # a blur leaves EM less far to go
+    em = EM([blobs, operator], rates, sensitivity / sensitivity.max(), flat, offset)
+    steps = 12 if operator.averages else 24  # EM converges sooner under a blur than under a matrix
     image = blobs.forward(em.advance(steps, flat, 0))
-    upper = likelihood.upper if operator.averages else None
-    return Solution(np.clip(unit * image.astype(float), 0, upper))
+    return Solution(np.maximum(unit * image.astype(float), 0))
 
 
-SMOOTH = Estimator("smooth", _estimate, lambda data, operator: 1.5)
-
-
-class _Product(Operator):
-    def __init__(self, outer: Operator, inner: Operator):
-        self._outer, self._inner, self.shape = outer, inner, inner.shape
-
-    def forward(self, image: Floats) -> Floats:
-        return self._outer.forward(self._inner.forward(image))
-
-    def adjoint(self, values: Floats) -> Floats:
-        return self._inner.adjoint(self._outer.adjoint(values))
+SMOOTH = Estimator("smooth", _fit_blobs, lambda data, operator: 1.5)

@@ -6,11 +6,12 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pybernstop._checks import Floats
 from pybernstop.model.arrays import aligned, outer
 from pybernstop.model.operators import Operator
-from pybernstop.model.row_filter import RowFilter, mirrored, row_filter
+from pybernstop.model.row_filter import RowFilter, row_filter
 
 BOUNDARIES = ("reflect", "zero")
 _FFT_TAPS = 300  # a pair of transforms costs about as much as this many taps
@@ -33,6 +34,10 @@ class Convolution(Operator):
         algorithm: str | None = None,
         workers: int = 1,
     ):
+        # Margins of zeros, as around a bead that has lost its floor, would only cost time.
+        centre = np.array(psf.shape) // 2
+        reach = np.abs(np.argwhere(psf) - centre).max(axis=0)
+        psf = psf[tuple(map(slice, centre - reach, centre + reach + 1))]
         self.psf, self.shape, self.boundary, self.workers = psf, shape, boundary, workers
         self._reflect = boundary == "reflect"
         axes = set(range(psf.ndim))
@@ -47,7 +52,7 @@ class Convolution(Operator):
             taps["separable"] = sum(psf.shape)
         self.algorithm = algorithm or min(taps, key=taps.__getitem__)
         self._plans: dict[tuple[np.dtype[Any], bool], list[RowFilter]] = {}
-        self._spectra: dict[np.dtype[Any], Any] = {}
+        self._spectra: dict[tuple[np.dtype[Any], bool], NDArray[Any]] = {}
 
     def forward(self, image: Floats) -> Floats:
         return self._apply(image, False)
@@ -70,7 +75,7 @@ class Convolution(Operator):
 
     def _apply(self, values: Floats, adjoint: bool) -> Floats:
         if self.algorithm == "fft":
-            return self._by_spectra(values, adjoint)
+            return self._multiply_spectra(values, adjoint)
         flat = values.reshape(-1)
         if not flat.flags.c_contiguous:
             flat = aligned(flat.size, flat.dtype, flat, self.workers)
@@ -87,7 +92,7 @@ class Convolution(Operator):
         return self._plans[dtype, adjoint]
 
     def _factors(self) -> list[tuple[tuple[int, ...], Floats, Floats]]:
-        """The shape, mixes and taps of each pass."""
+        """For each pass: the array's shape, the weights across rows, and the taps along them."""
         shape, psf, profiles = self.shape, self.psf, self._profiles
         if self.algorithm == "direct" or psf.ndim == 1:
             lines = psf.reshape(-1, psf.shape[-1])
@@ -100,25 +105,71 @@ class Convolution(Operator):
         across_planes = (shape[0], shape[1] * shape[2]), profiles[0][None], np.ones((1, 1))
         return [across_planes, (shape, profiles[1][None, None], profiles[2][None])]
 
-    def _by_spectra(self, values: Floats, adjoint: bool) -> Floats:
+    @functools.cached_property
+    def _transforms(self) -> tuple[list[int], dict[int, int], NDArray[Any]]:
+        """The axes with a cosine transform, each other axis's period, and the transfer function.
+
+        A reflected axis of length n repeats after 2n, so no longer FFT is needed. If the PSF is
+        also mirror-symmetric along it, a cosine transform of length n does the same work, unless n
+        has large prime factors and padding is cheaper.
+        """
         from scipy import fft
 
-        margins = [((k - 1) // 2, k // 2) for k in self.psf.shape]
-        lengths = [fft.next_fast_len(n, real=True) for n in np.add(self.shape, self.psf.shape) - 1]
-        if values.dtype not in self._spectra:
-            spectrum = fft.rfftn(np.flip(self.psf), lengths)
-            spectrum = spectrum.astype(np.result_type(values.dtype, np.complex64))
-            self._spectra[values.dtype] = spectrum.conj(), spectrum
-        if not adjoint:
-            values = np.pad(values, margins, "symmetric" if self._reflect else "constant")
-        product = fft.rfftn(values, lengths, workers=self.workers)
-        product *= self._spectra[values.dtype][adjoint]
-        whole: Floats = fft.irfftn(product, lengths, overwrite_x=True, workers=self.workers)
-        for axis, (n, (before, after)) in enumerate(zip(self.shape, margins, strict=True)):
-            lines = np.moveaxis(whole, axis, 0)
-            inside = lines[before : before + n] if adjoint else lines[:n]
-            if adjoint and self._reflect:  # the adjoint of padding folds the margins back in
-                for place in (*range(-before, 0), *range(n, n + after)):
-                    inside[mirrored(place, n)] += lines[before + place]
-            whole = np.moveaxis(inside, 0, axis)
-        return np.ascontiguousarray(whole)
+        periods: dict[int, int] = {}
+        cosines, spectrum = [], self.psf
+        for axis in reversed(range(self.psf.ndim)):
+            n, width = self.shape[axis], self.psf.shape[axis]
+            period = min(fft.next_fast_len(n + width - 1, real=True), 2 * n)
+            symmetric = width % 2 and np.abs(self.psf - np.flip(self.psf, axis)).sum() < 1e-7
+            if self._reflect and symmetric and (fft.next_fast_len(n) == n or period == 2 * n):
+                spectrum = fft.fft(_wrap(spectrum, axis, 2 * n), axis=axis).take(range(n), axis)
+                cosines.append(axis)
+            else:
+                period = period if self._reflect else fft.next_fast_len(n + width // 2, real=True)
+                spectrum = fft.fft(_wrap(spectrum, axis, period), axis=axis)
+                spectrum = spectrum if periods else spectrum.take(range(period // 2 + 1), axis)
+                periods[axis] = period
+        return cosines, periods, spectrum if periods else spectrum.real
+
+    def _multiply_spectra(self, values: NDArray[Any], adjoint: bool) -> Floats:
+        """Each axis is padded only just before its own FFT, and cropped just after its inverse."""
+        from scipy import fft
+
+        cosines, periods, spectrum = self._transforms
+        values = fft.dctn(values, axes=cosines, workers=self.workers)
+        for axis, period in periods.items():
+            if self._reflect and not adjoint:
+                values = np.concatenate([values, *_mirrored_ends(values, axis, period)], axis)
+            transform = fft.rfft if axis == max(periods) else fft.fft
+            values = transform(values, period, axis, workers=self.workers)
+        if (key := (values.dtype, adjoint)) not in self._spectra:
+            self._spectra[key] = (spectrum.conj() if adjoint else spectrum).astype(
+                values.dtype, "C"
+            )
+        values *= self._spectra[key]
+        for axis, period in reversed(periods.items()):
+            inverse = fft.irfft if axis == max(periods) else fft.ifft
+            values = inverse(values, period, axis, overwrite_x=True, workers=self.workers)
+            values, margin = np.split(values, [self.shape[axis]], axis)
+            if self._reflect and adjoint:  # the adjoint of padding adds the margin back in
+                pairs = (_mirrored_ends(values, axis, period), np.array_split(margin, 2, axis))
+                for end, half in zip(*pairs, strict=True):
+                    end += half
+        return np.ascontiguousarray(
+            fft.idctn(values, axes=cosines, overwrite_x=True, workers=self.workers)
+        )
+
+
+def _mirrored_ends(values: NDArray[Any], axis: int, period: int) -> list[NDArray[Any]]:
+    """Views of the last and of the first pixels, reversed, which extend an axis to its `period`."""
+    n = values.shape[axis]
+    cuts = (period - n + 1) // 2, n - (period - n) // 2
+    return np.split(np.flip(values, axis), cuts, axis)[::2]
+
+
+def _wrap(psf: NDArray[Any], axis: int, period: int) -> NDArray[Any]:
+    """The PSF wrapped around a circle of this `period`, with its centre at index 0."""
+    planes = psf.swapaxes(0, axis)
+    wrapped = np.zeros((period, *planes.shape[1:]), psf.dtype)
+    np.add.at(wrapped, (np.arange(len(planes)) - len(planes) // 2) % period, planes)
+    return wrapped.swapaxes(0, axis)

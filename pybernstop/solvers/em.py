@@ -6,7 +6,8 @@ Andrews (1997), doi:10.1364/AO.36.001766.
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -19,46 +20,48 @@ _ROUNDING = 1e-6  # of the largest rate: above the errors of a transform in sing
 
 
 class EM:
-    """Steps on Σ weights·KL(rates | A x + offset) + Σ pull·KL(centre | x), for x between bounds.
+    """Steps that minimise Σ weights·KL(rates | A x + offset) + Σ penalty·KL(target | x).
 
-    They start from `image`, and keep their momentum from one `advance` to the next. The work is in
-    single precision, so the rates and the weights should be near 1.
+    A applies the `operators` in turn. The steps start from `image`, and keep their momentum from
+    one `advance` to the next. They are in single precision, so the rates should be near 1.
     """
 
     def __init__(
         self,
-        operator: Operator,
+        operators: Sequence[Operator],
         rates: Floats,
         weights: Floats,
         image: Floats,
         offset: float | Floats = 0.0,
-        upper: float = math.inf,
     ):
-        self._operator, self._upper, self._age = operator, upper, 0
+        self._operators, self._steps = operators, 0
         self._tiny = _ROUNDING * (float(rates.max()) or 1.0)
         self._counts = _single(weights * (rates + self._tiny))
         self._offset = _single(np.broadcast_to(offset + self._tiny, rates.shape))
-        self.sensitivity: Floats = np.maximum(operator.adjoint(_single(weights)), 0)
+        self.sensitivity: Floats = np.maximum(self._adjoint(_single(weights)), 0)
         self.image = _single(image + self._tiny)
-        self._ahead = self.image.copy()
+        self._ahead = self.image.copy()  # the extrapolated image, from which the next step starts
 
     def advance(
-        self, steps: int, centre: Floats, pull: float | Floats, lower: float | Floats = 0.0
+        self, steps: int, target: Floats, penalty: float | Floats, lower: float | Floats = 0.0
     ) -> Floats:
-        """The image after so many more steps. A pixel that no count sees takes the `centre`."""
-        operator, ahead = self._operator, self._ahead
-        pull = pull + 1e-5 * float(self.sensitivity.mean()) + 1e-30
-        scale = _single(1 / (self.sensitivity + pull)).ravel()
-        base = _single(pull * (centre + self._tiny)).ravel() * scale
-        bounds = _single(np.broadcast_to(lower, ahead.shape)).ravel(), self._upper
+        """The image after so many more steps. A pixel that no count sees takes the `target`."""
+        ahead = self._ahead
+        penalty = penalty + 1e-5 * float(self.sensitivity.mean()) + 1e-30
+        scale = _single(1 / (self.sensitivity + penalty)).ravel()
+        base = _single(penalty * (target + self._tiny)).ravel() * scale
+        lower = _single(np.broadcast_to(lower, ahead.shape)).ravel()
         for _ in range(steps):
             check_abandoned()
-            self._age += 1
-            ratios = np.ascontiguousarray(operator.forward(ahead))
+            self._steps += 1
+            ratios = _single(reduce(lambda x, each: each.forward(x), self._operators, ahead))
             em.divide(ratios.ravel(), self._counts.ravel(), self._offset.ravel())
-            back, momentum = operator.adjoint(ratios).ravel(), self._age / (self._age + 3)
-            em.update(self.image.ravel(), ahead.ravel(), back, scale, base, *bounds, momentum)
+            factors, momentum = self._adjoint(ratios).ravel(), self._steps / (self._steps + 3)
+            em.update(self.image.ravel(), ahead.ravel(), factors, scale, base, lower, momentum)
         return self.image.copy()
+
+    def _adjoint(self, values: Floats) -> Floats:
+        return reduce(lambda y, each: each.adjoint(y), reversed(self._operators), values)
 
 
 def _single(values: float | Floats) -> Floats:

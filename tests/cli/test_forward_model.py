@@ -49,7 +49,6 @@ def test_a_psf_file_without_a_pixel_size_stays_as_it_is(run):
 
 @pytest.mark.parametrize(("flags", "z_step"), [("", 0.4), ("--axes YX", None)])
 def test_optics_take_their_sampling_from_the_file(run, flags, z_step):
-    pytest.importorskip("psf")
     stack = np.stack([COUNTS] * 3)
     save("a.tif", stack, X=0.08, Y=0.08, Z=0.4)
     run(f"reconstruct a.tif {OPTICS} {flags} --method learned -o o.tif")

@@ -114,7 +114,10 @@ def test_tiles_that_are_read_from_the_folder_are_those_that_dask_would_cut(tmp_p
     monkeypatch.setitem(tiling._LONGEST_TILE, 2, 128)
     counts = np.random.default_rng(0).poisson(3, (200, 2, 300))
     zarr.create_array(tmp_path / "a.zarr", data=counts, chunks=(70, 2, 300))
-    stored, options = bs.read(tmp_path / "a.zarr").values, {"axes": (2, 0), "noise": bs.Noise(1), "rng": 0}
+    stored, options = (
+        bs.read(tmp_path / "a.zarr").values,
+        {"axes": (2, 0), "noise": bs.Noise(1), "rng": 0},
+    )
     direct, cut = (bs.reconstruct(values, **options).image for values in (stored, stored + 0))
     assert min(direct.numblocks) > 1
     assert len(direct.dask) < len(cut.dask) / 2

@@ -41,7 +41,7 @@ def richardson_lucy(counts, width, truth):
 def test_em_finds_the_minimum_of_its_objective():
     rng = np.random.default_rng(0)
     matrix, (rates, weights), centre = rng.random((12, 6)), rng.random((2, 12)), rng.random(6)
-    x = EM(Matrix(matrix, (6,), (12,)), rates, weights, centre, 0.1).advance(300, centre, 0.5)
+    x = EM([Matrix(matrix, (6,), (12,))], rates, weights, centre, 0.1).advance(300, centre, 0.5)
     gradient = matrix.T @ (weights * (1 - rates / (matrix @ x + 0.1))) + 0.5 * (1 - centre / x)
     np.testing.assert_allclose(gradient, 0, atol=1e-3)
 
@@ -55,7 +55,7 @@ def test_it_beats_richardson_lucy_and_keeps_the_flux(level):
 
 
 @pytest.mark.parametrize(("shape", "level"), [((96, 96), 2000), ((16, 32, 32), 20)])
-def test_a_smooth_rival_improves_a_smooth_scene(shape, level):
+def test_a_smooth_scene_is_mixed_with_a_smooth_image(shape, level):
     field = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal(shape), 3)
     truth, options = (
         level * np.exp(0.6 * field / field.std()),
@@ -93,6 +93,27 @@ def _observed(kind):
 def test_it_sharpens_under_every_likelihood(kind):
     data, options, unit = _observed(kind)
     assert gain(image(*data, psf=1.8, **options), image(*data, **options), TRUTH / unit) > 1
+
+
+@pytest.mark.parametrize("method", ["auto", "learned"])
+def test_with_trials_only_the_blurred_scene_is_a_probability(method):
+    truth = 0.002 + 4.0 * LATTICE[:48, :48]
+    chance = ndimage.gaussian_filter(truth, 1.5)
+    result = bs.reconstruct(
+        np.random.default_rng(0).binomial(500, chance), 500, psf=1.5, method=method
+    )
+    assert not result.psf_change
+    assert result.image[LATTICE[:48, :48]].min() > 1
+    np.testing.assert_allclose(ndimage.gaussian_filter(result.image, 1.5), chance, atol=0.04)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("stars", "counts", "width"), [(150, 2, 1), (400, 20, 1.5), (40, 0.5, 2)])
+def test_a_right_psf_is_left_alone_on_a_field_of_stars(stars, counts, width, seed):
+    rng, truth = np.random.default_rng(seed), np.full((72, 72), 0.2)
+    truth[tuple(rng.integers(72, size=(2, stars)))] += rng.uniform(5, 50, stars)
+    frame = bs.simulate_counts(counts * truth / truth.mean(), psf=width, rng=rng)
+    assert not bs.reconstruct(frame, psf=width).psf_change
 
 
 def test_it_sharpens_a_line():
@@ -135,7 +156,7 @@ def test_a_psf_that_is_too_wide_is_narrowed(factor):
 
 
 @pytest.mark.parametrize("factor", [1.15, 1.2, 1.3, 1.45])
-def test_a_wide_psf_cannot_hide_behind_moats_in_the_sky(factor):
+def test_a_wide_psf_cannot_hide_behind_dark_rings_in_the_sky(factor):
     rng, truth = np.random.default_rng(0), np.full(X.shape, 100.0)
     for width in np.linspace(0.5, 2.5, 25):
         y, x = rng.integers(96, size=2)
@@ -146,7 +167,7 @@ def test_a_wide_psf_cannot_hide_behind_moats_in_the_sky(factor):
     assert not bs.reconstruct(counts, psf=2).psf_change
 
 
-def test_the_troughs_of_a_texture_are_not_taken_for_moats():
+def test_the_troughs_of_a_texture_are_not_taken_for_dark_rings():
     truth = 1000 * (1.1 + np.sin(X / 1.5 + Y / 4))
     counts = bs.simulate_counts(truth, psf=1.8, rng=0)
     assert gain(image(counts, psf=1.8, method="learned"), counts, truth) > 7
@@ -232,7 +253,7 @@ def test_stars_keep_their_flux(flux, tolerance):
 
 
 @pytest.mark.parametrize(("sky", "flux"), [(0.3, 100), (10, 20_000)])
-def test_stars_dig_no_moats(sky, flux):
+def test_stars_get_no_dark_rings(sky, flux):
     ours = image(bs.simulate_counts(sky + flux * LATTICE, psf=1.5, rng=0), psf=1.5)
     radius = np.hypot(X % 24 - 12, Y % 24 - 12).round()
     assert min(ours[radius == r].mean() for r in range(12)) > 0.85 * sky

@@ -12,25 +12,37 @@ from pybernstop.model.smoothing import box_mean
 from pybernstop.solvers.wavelets import WaveletBasis
 
 SHAPES = st.integers(1, 3).flatmap(
-    lambda n: st.tuples(st.tuples(*[st.integers(1, 11)] * n), st.tuples(*[st.integers(1, 6)] * n))
+    lambda n: st.tuples(st.tuples(*[st.integers(1, 13)] * n), st.tuples(*[st.integers(1, 7)] * n))
 )
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "separable", "fft"])
 @pytest.mark.parametrize("boundary", BOUNDARIES)
-@given(shapes=SHAPES)
-def test_every_algorithm_is_true_convolution_with_an_exact_adjoint(algorithm, boundary, shapes):
+@given(shapes=SHAPES, mirrors=st.sets(st.integers(0, 2)), zeros=st.integers(0, 2))
+def test_every_algorithm_is_true_convolution_with_an_exact_adjoint(
+    algorithm, boundary, shapes, mirrors, zeros
+):
     (shape, sides), rng = shapes, np.random.default_rng(0)
     psf = functools.reduce(np.multiply.outer, map(rng.random, sides))
     psf = psf if algorithm == "separable" else psf * rng.random(sides)
-    psf /= psf.sum()
+    for axis in mirrors & set(range(psf.ndim)):
+        psf = psf + np.flip(psf, axis)
+    psf = np.pad(psf / psf.sum(), zeros)
     blur, (x, y) = Convolution(psf, shape, boundary, algorithm), rng.random((2, *shape))
     mode = "constant" if boundary == "zero" else "symmetric"
-    padded = np.pad(x, [((side - 1) // 2, side // 2) for side in sides], mode)
+    padded = np.pad(x, [((side - 1) // 2, side // 2) for side in psf.shape], mode)
     expected = signal.convolve(padded, psf, "valid", "direct")
     np.testing.assert_allclose(blur.forward(x), expected, atol=1e-13)
     np.testing.assert_allclose(blur.forward(x.astype(np.float32)), expected, atol=1e-5)
     assert np.vdot(blur.forward(x), y) == pytest.approx(np.vdot(x, blur.adjoint(y)), 1e-12)
+
+
+def test_a_psf_that_is_far_longer_than_the_signal_is_folded_into_it():
+    x, psf = np.array([1.0, 5, 2]), np.random.default_rng(0).random(20)
+    for kernel in psf, np.r_[psf, 1, psf[::-1]]:
+        padded = np.pad(x, ((kernel.size - 1) // 2, kernel.size // 2), "symmetric")
+        blurred = Convolution(kernel, x.shape, "reflect", "fft").forward(x)
+        np.testing.assert_allclose(blurred, np.convolve(padded, kernel, "valid"))
 
 
 @pytest.mark.parametrize("boundary", BOUNDARIES)

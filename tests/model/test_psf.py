@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import signal, special
 
 import pybernstop as bs
-from pybernstop.model.psf import as_psf, narrowed, resampled, without_floor
+from pybernstop.model.psf import as_psf, narrow_psf, resample_psf
 
 LOW_NA = {"na": 0.3, "wavelength": 0.6, "pixel_size": 0.1}
 AIRY = 0.61 * 0.6 / 0.3  # the radius, in µm
@@ -29,17 +29,25 @@ def test_a_number_is_a_gaussian():
     assert as_psf(1, 3).shape == (9, 9, 9)
 
 
-@pytest.mark.parametrize("width", [0, -1, np.nan, 1e6])
+@pytest.mark.parametrize("width", [0, -1, np.nan, 300, 1e6])
 def test_a_bad_width_is_refused(width):
     with pytest.raises(ValueError, match="psf"):
         bs.reconstruct(np.ones((8, 8)), psf=width)
+
+
+def test_a_psf_may_be_larger_than_the_image_but_not_wider():
+    psf = bs.microscope_psf(na=1.2, wavelength=0.52, pixel_size=0.1, z_step=0.25)
+    counts = np.random.default_rng(0).poisson(50, (3, 12, 12))
+    np.testing.assert_allclose(bs.reconstruct(counts, psf=psf, axes=(0, 1, 2)).image, 50, rtol=0.15)
+    with pytest.raises(ValueError, match="only 12 across"):
+        bs.reconstruct(counts[0], psf=as_psf(40, 2))
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(factor=st.floats(0.4, 3), before=st.integers(0, 3), after=st.integers(0, 3))
 def test_resampling_scales_the_width_and_the_offset(factor, before, after):
     psf = np.pad(as_psf(3, 2), ((0, 0), (before, after)))
-    scaled, (centre, width) = resampled(psf, [1, factor]), moments(psf)
+    scaled, (centre, width) = resample_psf(psf, [1, factor]), moments(psf)
     assert scaled.sum() == pytest.approx(1)
     pixel = (1 - factor**2) / 12  # the variance that summing over a pixel adds
     expected = factor * centre, np.sqrt((factor * width) ** 2 + pixel)
@@ -48,30 +56,10 @@ def test_resampling_scales_the_width_and_the_offset(factor, before, after):
 
 def test_narrowing_keeps_the_peak_in_place():
     psf = np.pad(as_psf(3, 2), ((0, 0), (6, 0)))
-    assert moments(narrowed(psf, 0.7)) == pytest.approx((3, 2.1), abs=0.02)
-
-
-def test_a_floor_is_found_and_taken_off():
-    clean = np.pad(as_psf(1.8, 2), 8)
-    bare, noisy = without_floor(np.random.default_rng(0).poisson(4e4 * clean + 40) / 8e4)
-    assert noisy
-    assert np.abs(bare - clean).sum() < 0.05
-
-
-@pytest.mark.parametrize(
-    "psf",
-    [np.ones((7, 7)), as_psf(2, 2)[5:-5, 5:-5], as_psf(2, 2), airy(21, 4), airy(41, 3), np.eye(9)],
-    ids=["box", "truncated", "gaussian", "airy", "wide airy", "streak"],
-)
-def test_other_kernels_have_no_floor(psf):
-    assert without_floor(psf / psf.sum())[0] is None
+    assert moments(narrow_psf(psf, 0.7)) == pytest.approx((3, 2.1), abs=0.02)
 
 
 class TestMicroscope:
-    @pytest.fixture(autouse=True)
-    def _needs_the_extra(self):
-        pytest.importorskip("psf")
-
     def test_widefield_is_the_airy_pattern(self):
         psf = bs.microscope_psf(**LOW_NA)
         np.testing.assert_allclose(psf / psf.max(), airy(len(psf), AIRY / 0.1), atol=0.015)
@@ -91,10 +79,21 @@ class TestMicroscope:
         expected = airy(side, radius * 0.5 / 0.6) * passed
         np.testing.assert_allclose(psf / psf.max(), expected / expected.max(), atol=0.03)
 
-    @pytest.mark.parametrize("options", [{}, {"z_step": 0.2}, {"z_step": 0.2, "pinhole": 1}])
-    def test_it_has_no_floor(self, options):
-        psf = bs.microscope_psf(na=1.4, wavelength=0.52, pixel_size=0.08, **options)
-        assert without_floor(psf)[0] is None
+    def test_at_high_aperture_it_follows_the_vectorial_integrals(self):
+        """The oracle adds up the plane waves of the pupil, with no Bessel functions."""
+        psf = bs.microscope_psf(na=1.4, wavelength=0.52, pixel_size=0.02, z_step=0.3)
+        theta = np.arcsin(1.4 / 1.518) * (np.arange(60)[:, None] + 0.5) / 60
+        phi, (s, c) = np.linspace(0, 2 * np.pi, 60, endpoint=False), (np.sin(theta), np.cos(theta))
+        radial = np.stack(np.broadcast_arrays(c * np.cos(phi), c * np.sin(phi), -s))
+        azimuthal = np.stack(np.broadcast_arrays(-np.sin(phi), np.cos(phi), 0 * s))
+        circular = (radial + 1j * azimuthal) * np.exp(1j * phi) * np.sqrt(c) * s
+        z, x = np.mgrid[:2, :25][..., None, None]
+        waves = np.exp(2j * np.pi * 1.518 / 0.52 * (0.3 * z * c + 0.02 * x * s * np.cos(phi)))
+        expected = np.sum(np.abs(np.einsum("etp,zxtp->ezx", circular, waves)) ** 2, axis=0)
+        z, y, x = np.array(psf.shape) // 2
+        np.testing.assert_allclose(
+            psf[z : z + 2, y, x : x + 25] / psf.max(), expected / expected.max(), atol=0.01
+        )
 
     @pytest.mark.parametrize(
         ("wrong", "cause"),
