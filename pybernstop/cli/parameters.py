@@ -35,7 +35,7 @@ class Source:
     def read(
         self, reader: Callable[..., Measurement] = read, *, lazy: bool = False, **options: Any
     ) -> Measurement:
-        """The array, in memory unless it may be `lazy`. Further files of it become inputs too."""
+        """The array, in memory unless `lazy`. All the files that hold it become inputs."""
         found = reader(self.path, self.name, **options)
         click.get_current_context().meta[INPUTS].extend(found.sources)
         if lazy:
@@ -56,7 +56,7 @@ def any_source(text: str | Source) -> Source:
 
 
 def source(text: str | Source) -> Source:
-    """FILE or FILE:NAME."""
+    """FILE or FILE:NAME, of a file that must exist."""
     found = any_source(text)
     if not found.path.exists():
         raise ValueError(f"there is no file {found.path}")
@@ -64,7 +64,7 @@ def source(text: str | Source) -> Source:
 
 
 def target(text: str) -> Path:
-    """A further output. `Command` guards it as it does --output, and the command writes it."""
+    """A further output. `Command` checks its path like that of --output, but does not write it."""
     return Path(text)
 
 
@@ -112,7 +112,7 @@ def with_names(found: Measurement) -> Any:
 def matched(found: Measurement, counts: Measurement | None) -> Any:
     """A file's array, with the names of its axes only if the `counts` have the same axes.
 
-    Programs call any stack Z or T, so other files are matched by position.
+    Programs label any stack Z or T, so files with other axes are matched by position.
     """
     own, other = with_names(found), counts and with_names(counts)
     if isinstance(own, Named) and isinstance(other, Named):
@@ -137,8 +137,8 @@ def counts_and_trials(
     """What the file of counts holds, and the trials: those given, or else its own."""
     found = counts.read(lazy=lazy)
     if found.period and counts.name is None:  # histograms, whose photons make the image
-        photons, plane = found.values.sum(axis=-1), found.calibration.without("H")
-        found = replace(found, values=photons, calibration=plane)
+        photons = found.values.sum(axis=found.calibration.axes.find("H"))  # −1 if it has no name
+        found = replace(found, values=photons, calibration=found.calibration.without("H"))
     elif found.period:  # the trials of histograms are those of whole pixels, not of single bins
         found = replace(found, trials=None)
     if isinstance(trials, Source):
@@ -155,7 +155,7 @@ def background_of(found: Measurement, given: Any) -> Any:
     origin = context.get_parameter_source("background")
     if found.background is None or origin is not click.core.ParameterSource.DEFAULT:
         return given
-    context.meta[SETTINGS]["background"] = None  # so that the record does not spell out a 0
+    context.meta[SETTINGS]["background"] = None  # a recorded 0 would override the file in a rerun
     return found.background
 
 
@@ -190,7 +190,7 @@ _METAVARS = {
     str: "NAME",
 }
 _NOISE = {
-    "gain": "In variance = gain * (mean - offset) + read^2. 1 insists on counts; by default, auto.",
+    "gain": "In variance = gain * (mean - offset) + read^2. 1 for photon counts; by default, auto.",
     "offset": "The mean value without light. It stays in the result unless it is the --background.",
     "read": "The standard deviation without light.",
     "correlation": "The variance of a large sum of pixels, over the sum of their variances.",
@@ -205,7 +205,7 @@ _SHARED = {
     ),
     "boundary": (str, "What the PSF sees outside the image: reflect or zero."),
     "axes": (numbers_or_letters, "The 1 to 3 axes of one signal, by number or by name."),
-    "detection_cost": (float, "The further trials of the budget that a detection counts as."),
+    "detection_cost": (float, "The extra cost of each detection, in trials."),
     "max_trials": (int, "No pixel takes more trials than this."),
     "workers": (int, "Threads. By default one for each core; the result is the same."),
     "rng": (click.IntRange(0), "The seed of all random numbers. The record keeps it."),
@@ -235,7 +235,7 @@ def options_of(function: Callable[..., Any], **options: tuple[Any, str] | tuple[
         for name, details in reversed(options.items()):
             default = parameters[name].default
             if name == "rng" and default is None:
-                default = _fresh_seed
+                default = _draw_seed
             kind, text = details or _SHARED[name]
             command = option(name, kind, text, default)(command)
         return command
@@ -253,7 +253,7 @@ def noise_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def with_noise(options: dict[str, Any]) -> dict[str, Any]:
     """The loaded options, with one `noise` in place of its parameters: "auto" if none is given.
 
-    With `photons`, the gain joins the exposure and the offset joins the background.
+    With `photons`, the exposure is multiplied by the gain and the offset added to the background.
     """
     given = {name: options[name] for name in _NOISE if options[name] is not None}
     rest = {name: value for name, value in options.items() if name not in _NOISE}
@@ -263,14 +263,10 @@ def with_noise(options: dict[str, Any]) -> dict[str, Any]:
                 "--photons needs the camera's --gain and its --offset, as in dark frames: "
                 "a fitted offset is too low by read^2 / gain"
             )
-        gain, offset, light, stray = (
-            given["gain"],
-            given["offset"],
-            rest["exposure"],
-            rest["background"],
-        )
-        rest["exposure"] = gain if light is None else np.multiply(light, gain)
-        rest["background"] = np.add(stray, offset) if np.any(stray) else offset
+        gain, offset = given["gain"], given["offset"]
+        exposure, background = rest["exposure"], rest["background"]
+        rest["exposure"] = gain if exposure is None else np.multiply(exposure, gain)
+        rest["background"] = np.add(background, offset) if np.any(background) else offset
     return rest | {"noise": Noise(**given) if given else "auto"}
 
 
@@ -281,8 +277,8 @@ def name_unit(pulses: Any, photons: bool) -> str:
     return f"{'photons' if photons else 'counts'} per unit exposure"
 
 
-def _fresh_seed() -> int:
-    """A seed that the record can hold, where the library would take fresh entropy."""
+def _draw_seed() -> int:
+    """A random seed. It is drawn here, and not in the library, so that the record can hold it."""
     from secrets import randbits
 
     return randbits(53)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pybernstop._checks import as_number, check_choice
 from pybernstop._printing import summarise
+from pybernstop.files.units import TIMES, unit_symbol
 from pybernstop.inputs.axes import UNKNOWN, image_axes
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
@@ -35,7 +36,8 @@ class Calibration:
         One letter for each axis, such as ``"TYX"``, or ``""`` if the file does not say. T is time,
         Z depth, C channel, H a photon's delay after its pulse, and Q unknown.
     steps
-        The size and the unit of one step along each of X, Y, Z, T and H that is known.
+        The size and the unit of one step along each of X, Y, Z, T and H that is known. A step
+        of H in another unit of time is converted to ns.
     channels
         The name of each channel, if the file gives them.
     colours, display
@@ -64,8 +66,10 @@ class Calibration:
             raise TypeError(f'axes must be letters, such as "TYX", not {self.axes!r}')
         steps = {}
         for axis, (size, unit) in self.steps.items():
-            check_choice("each axis of steps", axis, "XYZTH")
+            check_choice("each axis of steps", axis, tuple("XYZTH"))
             steps[axis] = as_number(f"the step along {axis}", size, positive=True), str(unit)
+            if axis == "H" and (time := TIMES.get(unit_symbol(str(unit)))):
+                steps[axis] = steps[axis][0] * (time[0] / 1e-9), "ns"
         object.__setattr__(self, "steps", steps)
         object.__setattr__(self, "channels", tuple(map(str, self.channels)))
 
@@ -83,6 +87,11 @@ class Calibration:
         -------
         Calibration
             A copy that has neither the axis nor its step.
+
+        Examples
+        --------
+        >>> Calibration("YXH", {"H": (0.05, "ns")}).without("H")
+        Calibration('YX', {})
         """
         steps = {name: step for name, step in self.steps.items() if name != axis}
         return replace(self, axes=self.axes.replace(axis, ""), steps=steps)
@@ -127,6 +136,13 @@ class Measurement:
         The files that were read, which `write` refuses to replace.
     background
         The probability of a stray detection, which a scan's checkpoint and `write` keep.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> calibration = Calibration("YXH", {"H": (0.05, "ns")})
+    >>> Measurement(np.ones((4, 4, 250)), calibration=calibration).period
+    12.5
     """
 
     values: NDArray[Any]
@@ -137,9 +153,10 @@ class Measurement:
 
     @property
     def period(self) -> float | None:
-        """The time that histograms span along their last axis, in ns; None for other arrays."""
+        """The time that histograms span along their axis H, in ns; None for other arrays."""
         step = self.calibration.steps.get("H")
-        return None if step is None else step[0] * self.values.shape[-1]
+        lengths: dict[str, int] = dict(zip(self.calibration.axes, self.values.shape, strict=False))
+        return None if step is None else step[0] * lengths.get("H", int(self.values.shape[-1]))
 
     def __repr__(self) -> str:
         facts = {"values": self.values, "trials": self.trials, "calibration": self.calibration}
@@ -159,7 +176,7 @@ Entries: TypeAlias = dict[str, Entry]
 
 
 def known_steps(steps: Steps) -> Steps:
-    """The positive steps. In files, 0 means unknown and a sign gives the direction."""
+    """The steps that are known, without their signs. In files, 0 means unknown."""
     return {axis: (abs(n), unit) for axis, (n, unit) in steps.items() if 0 < abs(n) < math.inf}
 
 
@@ -169,5 +186,5 @@ def lookup_table(colour: Iterable[int]) -> bytes:
 
 
 def brightest_colour(table: bytes) -> bytes:
-    """The red, green and blue at the top of a lookup `table`."""
+    """The red, green and blue of the last entry of a lookup `table`."""
     return table[255::256]

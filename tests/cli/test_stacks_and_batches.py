@@ -88,8 +88,9 @@ def test_fits_and_ome_keep_their_formats_in_a_folder(run):
     assert {"sky.fits", "cells.ome.tif"} < set(os.listdir("out"))
 
 
-def test_the_image_of_histograms_is_that_of_their_photons(run):
-    bs.write("a.npz", COUNTS[0], like=bs.Calibration("YXH", {"H": (1, "ns")}))
+@pytest.mark.parametrize(("axes", "delay_axis"), [("YXH", 2), ("HYX", 0)])
+def test_the_image_of_histograms_is_that_of_their_photons(run, axes, delay_axis):
+    bs.write("a.npz", COUNTS[0], like=bs.Calibration(axes, {"H": (1, "ns")}))
     run(f"reconstruct a.npz {QUICK} -o x.npy")
-    expected = bs.reconstruct(COUNTS[0].sum(axis=-1), method="tv", weight=1).image
+    expected = bs.reconstruct(COUNTS[0].sum(axis=delay_axis), method="tv", weight=1).image
     assert_array_equal(np.load("x.npy"), expected)

@@ -108,3 +108,16 @@ def test_a_failed_write_over_a_read_only_file_leaves_no_scratch_file(tmp_path):
     with pytest.raises(KeyboardInterrupt), atomic_write(path):
         raise KeyboardInterrupt
     assert os.listdir(tmp_path) == ["a.npy"]
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".fits"])
+@pytest.mark.parametrize(("axes", "shape"), [("YXH", (2, 3, 250)), ("HYX", (250, 2, 3))])
+@pytest.mark.parametrize("step", [(0.05, "ns"), (50, "ps"), (5e-11, "seconds")])
+def test_the_period_is_in_ns_for_any_unit_and_order_of_axes(tmp_path, suffix, axes, shape, step):
+    bs.write(tmp_path / f"a{suffix}", np.ones(shape), like=bs.Calibration(axes, {"H": step}))
+    assert bs.read(tmp_path / f"a{suffix}").period == pytest.approx(12.5)
+
+
+def test_a_step_belongs_to_one_axis():
+    with pytest.raises(ValueError, match="each axis of steps"):
+        bs.Calibration("YX", {"XY": (0.25, "µm")})
