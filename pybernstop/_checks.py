@@ -16,7 +16,7 @@ Booleans: TypeAlias = NDArray[np.bool_]
 Seed: TypeAlias = "int | np.random.Generator | np.random.SeedSequence | None"
 
 MAX_PIXELS = 2**31
-MAX_COUNT = 2**53  # the last whole number that float64 tells from its neighbour
+MAX_COUNT = 2**53  # float64 holds every whole number up to this one
 
 
 def require(name: str, values: NDArray[Any], good: Booleans, expected: str) -> None:
@@ -78,7 +78,7 @@ def as_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Booleans:
     return np.asarray(flags != 0)
 
 
-def _whole(name: str, array: NDArray[Any]) -> NDArray[Any]:
+def _check_whole(name: str, array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.kind == "f":
         require(name, array, np.isfinite(array), "finite")
         require(name, array, array == np.floor(array), "whole numbers")
@@ -91,7 +91,7 @@ def _whole(name: str, array: NDArray[Any]) -> NDArray[Any]:
 
 def as_counts(name: str, values: ArrayLike) -> NDArray[np.int64]:
     """Whole non-negative numbers as a C-ordered int64 array."""
-    return np.asarray(_whole(name, as_real(name, values)), dtype=np.int64, order="C")
+    return np.asarray(_check_whole(name, as_real(name, values)), dtype=np.int64, order="C")
 
 
 def binomial_data(
@@ -102,7 +102,7 @@ def binomial_data(
     pulses = broadcast("trials", as_real("trials", trials), detections.shape)
     if ignored.any():
         detections, pulses = np.where(ignored, 0, detections), np.where(ignored, 0, pulses)
-    detections, pulses = _whole("counts", detections), _whole("trials", pulses)
+    detections, pulses = _check_whole("counts", detections), _check_whole("trials", pulses)
     require("counts", detections, detections <= pulses, "at most trials")
     return detections, pulses
 

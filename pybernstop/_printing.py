@@ -19,11 +19,13 @@ def summarise(title: str, facts: Mapping[str, Any]) -> str:
       image: (99, 99) float64, 0 to 1
       weight: 0.3333
     """
-    lines = (f"  {name}: {_brief(value)}" for name, value in facts.items() if value is not None)
+    lines = (
+        f"  {name}: {_format_briefly(value)}" for name, value in facts.items() if value is not None
+    )
     return "\n".join([title, *lines])
 
 
-def _brief(value: Any) -> str:
+def _format_briefly(value: Any) -> str:
     if isinstance(value, float | np.floating):
         return f"{value:.4g}"
     if not getattr(value, "ndim", 0):

@@ -1,4 +1,4 @@
-"""Threads for ``nogil`` kernels. A pool lives for one call, so a forked child inherits none."""
+"""Threads for ``nogil`` kernels. A pool lasts one call, so a forked process inherits none."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pybernstop._checks import as_whole
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 
-THREAD_PIXELS = 2**19  # the least light work, in pixel updates, that is worth a thread
+THREAD_PIXELS = 2**19  # with fewer simple pixel updates, a thread costs more than it saves
 
 _abandoned: ContextVar[tuple[Event, ...]] = ContextVar("abandoned", default=())
 _NO_POOL = 0, 0, None  # the process that made a pool, its size, and the pool
@@ -35,13 +35,13 @@ def count_workers(workers: int | None) -> int:
 
 
 def check_abandoned() -> None:
-    """In a worker whose caller was interrupted or has failed, give up the task."""
+    """Raise ``CancelledError`` in a worker whose caller was interrupted or has failed."""
     if any(event.is_set() for event in _abandoned.get()):
         raise CancelledError
 
 
 def abandon_when(event: Event) -> None:
-    """From now on, make this thread and its workers give up their tasks once `event` is set."""
+    """Make `check_abandoned` raise in this thread and its workers once `event` is set."""
     _abandoned.set((event,))
 
 
@@ -93,7 +93,7 @@ def wait_for_result(future: Future[Outcome]) -> Outcome:
 
 
 def thread_spans(kernel: Callable[[int, int], object], count: int, size: int, workers: int) -> None:
-    """``kernel(first, last)`` over `count` items of `size` pixels, shared out if that pays."""
+    """``kernel(first, last)`` over `count` items of `size` pixels, in threads if there are many."""
     parts = min(workers, count, count * size // THREAD_PIXELS)
     if parts <= 1:
         check_abandoned()
@@ -104,7 +104,7 @@ def thread_spans(kernel: Callable[[int, int], object], count: int, size: int, wo
 
 
 def block_size(count: int) -> int:
-    """Small enough for NumPy's temporaries to stay in the cache, yet seldom waiting for the GIL."""
+    """A size at which NumPy's temporaries stay in the cache, and the GIL is seldom needed."""
     return min(max(count // 8 // 1024 * 1024, 2**15), 2**17)
 
 

@@ -17,7 +17,7 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning] = DataWarning) -> None:
-    """Issue a warning in the name of the nearest caller outside this package."""
+    """Issue a warning that points at the line of the nearest caller outside this package."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("pybernstop."):
         frame, level = frame.f_back, level + 1

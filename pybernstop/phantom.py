@@ -1,4 +1,4 @@
-"""The test image of both papers."""
+"""The Shepp-Logan phantom, a standard test image."""
 
 from __future__ import annotations
 
@@ -29,6 +29,11 @@ def shepp_logan(size: int = 100) -> NDArray[np.float64]:
     ----------
     size
         Pixels along each side, at most 16,384.
+
+    Returns
+    -------
+    ndarray
+        A float64 image of shape (size, size).
 
     Examples
     --------

@@ -71,18 +71,18 @@ def prox_tv(
     if len(grid.strides) == 1 and weight > 0 and not masked.any():
         lines = stack.split(data).reshape(-1, math.prod(stack.shape))
         return prepared.label_map(stack.join(denoising.denoise_lines(lines, 1.0, weight), dtype))
-    signals, holes = stack.split(data), stack.split(masked)
+    signals, masks = stack.split(data), stack.split(masked)
 
     def denoise(index: tuple[int, ...], threads: int) -> tuple[Floats, float]:
-        signal, own = signals[index], control.with_workers(threads)
-        if not (masked.any() and holes[index].any()):
-            solution = denoising.denoise_tv(signal, 1.0, weight, grid, own)
+        signal, settings = signals[index], control.with_workers(threads)
+        if not (masked.any() and masks[index].any()):
+            solution = denoising.denoise_tv(signal, 1.0, weight, grid, settings)
             return solution.image, solution.residual
-        # The general solver keeps to x ≥ 0, which a shift makes harmless.
-        lowest, seen = float(signal.min()), 1.0 - holes[index]
+        # The general solver requires x ≥ 0, so the signal is shifted to have a minimum of 0.
+        lowest, seen = float(signal.min()), 1.0 - masks[index]
         term = LeastSquares(seen * (signal.astype(float) - lowest), seen)
         penalty = TotalVariation(stack.shape)
-        solution = solve(Problem(term, Identity(stack.shape), penalty, weight), own)
+        solution = solve(Problem(term, Identity(stack.shape), penalty, weight), settings)
         return solution.image + lowest, solution.residual
 
     images, residuals = zip(*stack.map(denoise, control.workers), strict=True)

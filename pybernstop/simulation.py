@@ -32,6 +32,11 @@ def simulate_counts(
     The options are those of `reconstruct`. `rng` is a seed or a generator; by default, fresh
     entropy.
 
+    Returns
+    -------
+    ndarray
+        Whole numbers of counts, in the shape of the scene.
+
     Examples
     --------
     >>> counts = simulate_counts(np.full((300, 300), 20.0), dispersion=4, rng=0)

@@ -19,7 +19,7 @@ from pybernstop.cli import (
     rules,
     timing,
 )
-from pybernstop.cli.command import FAILURES, cause_of, say
+from pybernstop.cli.command import FAILURES, describe_error, print_message
 
 
 class _Group(click.Group):
@@ -35,13 +35,13 @@ class _Group(click.Group):
             error.show()
             status = error.exit_code
         except click.ClickException as error:
-            say("error", error.format_message())
+            print_message("error", error.format_message())
             status = error.exit_code
         except click.Abort:
-            say("error", "interrupted")
+            print_message("error", "interrupted")
             status = 130
         except FAILURES as error:
-            say("error", cause_of(error))
+            print_message("error", describe_error(error))
             status = 1
         sys.exit(status)
 

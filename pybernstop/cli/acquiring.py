@@ -43,8 +43,10 @@ def simulate(rule: Source, scene: Source, **options: Any) -> Outcome:
     """
     saved, truth = bs.Rule.load(rule.path), scene.read()
     options = loaded(options)
-    stray = saved.background if options["background"] is None else options["background"]
-    return _outcome(truth.calibration, *bs.simulate(saved, truth.values, **options), stray)
+    background = saved.background if options["background"] is None else options["background"]
+    return _describe_counts(
+        truth.calibration, *bs.simulate(saved, truth.values, **options), background
+    )
 
 
 @click.command("simulate-counts", cls=Command, writes=SUFFIXES)
@@ -70,7 +72,9 @@ def simulate_counts(scene: Source, **options: Any) -> Outcome:
     truth = scene.read()
     psf, _ = take_psf(options, truth)
     options["axes"] = signal_axes(truth, options["axes"], volume=wants_volume(psf))
-    return _outcome(truth.calibration, bs.simulate_counts(truth.values, psf=psf, **loaded(options)))
+    return _describe_counts(
+        truth.calibration, bs.simulate_counts(truth.values, psf=psf, **loaded(options))
+    )
 
 
 @click.command(cls=Command, writes=[".npz"])
@@ -92,10 +96,12 @@ def replay(rule: Source, frames: Source, **options: Any) -> Outcome:
     axes, steps = recorded.calibration.axes, recorded.calibration.steps
     within = {axis: step for axis, step in steps.items() if axis != axes[:1]}
     calibration = bs.Calibration(axes[1:], within)
-    return _outcome(calibration, *bs.replay(saved, recorded.values, **options), saved.background)
+    return _describe_counts(
+        calibration, *bs.replay(saved, recorded.values, **options), saved.background
+    )
 
 
-def _outcome(
+def _describe_counts(
     like: bs.Calibration, counts: Integers, trials: Integers | None = None, background: Any = None
 ) -> Outcome:
     summary = {"shape": counts.shape, "mean_counts": float(counts.mean())}

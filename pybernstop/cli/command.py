@@ -1,4 +1,4 @@
-"""What every command does around its work: guard the files, write them, and report."""
+"""What all commands share: checking the paths, writing the outputs, and printing the result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pybernstop import ConvergenceWarning
 from pybernstop._atomic import atomic_write
 from pybernstop._progress import clear_bar, progress_bar
 from pybernstop.cli.parameters import INPUTS, SETTINGS, Source
-from pybernstop.cli.record import as_json, record_of
+from pybernstop.cli.record import as_json, make_record
 from pybernstop.files.fits import open_fits
 from pybernstop.files.ome_zarr import is_zarr
 from pybernstop.files.reading import FORMATS
@@ -35,9 +35,10 @@ STAGED = "pybernstop.staged"
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a command found, for programs (`summary`) and for people (`text`), and how to keep it.
+    """A command's result, as a `summary` for JSON and as `text` for the terminal.
 
-    `draw` is given a grid of `panels` (rows, columns) as a flat list of axes.
+    `save` writes the output to a path. `draw` makes the plot, on a grid of `panels` (rows, columns)
+    that it is given as a flat list of axes.
     """
 
     summary: dict[str, Any]
@@ -87,16 +88,19 @@ class Command(click.Command):
 
     def invoke(self, context: click.Context) -> None:
         """Run once, or once for each input if the output is a folder."""
-        typed = context.params["output"]
-        settings = {**context.params, "output": None if typed is None else Path(typed)}
+        given_output = context.params["output"]
+        settings = {
+            **context.params,
+            "output": None if given_output is None else Path(given_output),
+        }
         if self.each:
             first, *others = settings[self.each]
             as_file = settings["output"].suffix.lower() in self.writes
-            slash = typed.endswith(("/", os.sep)) and not is_zarr(typed)
-            if slash or (not as_file and (others or os.path.isdir(typed))):
+            slash = given_output.endswith(("/", os.sep)) and not is_zarr(given_output)
+            if slash or (not as_file and (others or os.path.isdir(given_output))):
                 context.exit(self._run_each(settings, self.each))
             if others:
-                raise click.UsageError(f"several inputs need a folder for -o, not {typed}")
+                raise click.UsageError(f"several inputs need a folder for -o, not {given_output}")
             if not first.path.exists():
                 raise click.UsageError(f"there is no file {first.path}")
             settings[self.each] = first
@@ -107,18 +111,18 @@ class Command(click.Command):
 
     def _run(self, settings: dict[str, Any], label: str = "") -> tuple[dict[str, Any], str]:
         """Refuse bad paths before the work, and write nothing until all of it is done."""
-        targets, inputs = self._targets(settings), _inputs(settings)
-        check_outputs(targets.values(), inputs)
+        outputs, inputs = self._list_outputs(settings), _list_inputs(settings)
+        check_outputs(outputs.values(), inputs)
         with ExitStack() as staged:
             shared = {INPUTS: inputs, SETTINGS: settings, STAGED: staged}
             click.get_current_context().meta.update(shared)
-            outcome, notes = self._work(settings, label)
-            check_outputs(targets.values(), inputs)  # a file can turn out to continue in others
+            outcome, notes = self._call_function(settings, label)
+            check_outputs(outputs.values(), inputs)  # reading may have found more input files
             summary = {**outcome.summary, "warnings": notes}
-            if not targets:
+            if not outputs:
                 return summary, outcome.text
-            paths = {name: path for name, (path, _) in targets.items()}
-            record = record_of(self, settings, inputs, summary)
+            paths = {name: path for name, (path, _) in outputs.items()}
+            record = make_record(self, settings, inputs, summary)
             # The record replaces an earlier one only once the output has.
             with atomic_write(paths["record"]) as stream:
                 stream.write(record)
@@ -130,17 +134,17 @@ class Command(click.Command):
         return summary, f"{outcome.text}\nWrote {', '.join(map(str, paths.values()))}"
 
     def _run_each(self, settings: dict[str, Any], each: str) -> int:
-        """Go through the inputs, past any that fail, and give the exit status."""
+        """Run on every input, even if some fail, and return the exit status."""
         runs: dict[str, dict[str, Any]] = {}
         for file in settings[each]:
-            run = _in_folder(settings, file) | {each: file}
+            run = _name_outputs(settings, file) | {each: file}
             # Most disks of Windows and macOS do not tell A.tif from a.tif.
             if (other := runs.setdefault(run["output"].name.casefold(), run)) is not run:
                 raise ValueError(f"{other[each]} and {file} would share the output {run['output']}")
         settings["output"].mkdir(parents=True, exist_ok=True)
         check_outputs(
-            [target for run in runs.values() for target in self._targets(run).values()],
-            {path for run in runs.values() for path in _inputs(run)},
+            [target for run in runs.values() for target in self._list_outputs(run).values()],
+            {path for run in runs.values() for path in _list_inputs(run)},
         )
         summaries, failed = [], 0
         with progress_bar(True, len(runs), "file") as bar:
@@ -150,8 +154,8 @@ class Command(click.Command):
                 try:
                     summary, text = self._run(run, label)
                 except FAILURES as error:
-                    summary, failed = {"failure": cause_of(error)}, failed + 1
-                    say("error", cause_of(error), label)
+                    summary, failed = {"failure": describe_error(error)}, failed + 1
+                    print_message("error", describe_error(error), label)
                 else:
                     summary["output"] = str(run["output"])
                     if not settings["json"]:
@@ -163,8 +167,8 @@ class Command(click.Command):
         click.echo(as_json(summaries) if settings["json"] else done, nl=False)
         return 1 if failed else 0
 
-    def _targets(self, settings: dict[str, Any]) -> dict[str, Output]:
-        """The files that a run writes, by option, and last their record."""
+    def _list_outputs(self, settings: dict[str, Any]) -> dict[str, Output]:
+        """The files that a run writes, by the name of their option. The run's record comes last."""
         paths = {name: value for name, value in settings.items() if isinstance(value, Path)}
         if self.figure:
             paths["plot"] = paths.pop("output") / self.figure
@@ -173,14 +177,14 @@ class Command(click.Command):
         suffixes = {"plot": FIGURES, "record": (".json",)}
         return {name: (path, suffixes.get(name, self.writes)) for name, path in paths.items()}
 
-    def _work(self, settings: dict[str, Any], label: str) -> tuple[Outcome, list[str]]:
+    def _call_function(self, settings: dict[str, Any], label: str) -> tuple[Outcome, list[str]]:
         """Run the command's function. Its warnings are shown at once, and kept for the record."""
         notes: list[str] = []
 
         def note(message: Warning | str, *_: object) -> None:
             if str(message) not in notes:
                 notes.append(str(message))
-                say("warning", str(message), label)
+                print_message("warning", str(message), label)
 
         assert self.callback is not None
         own = {name: settings[name] for name in settings.keys() - {"output", "plot", "json"}}
@@ -191,26 +195,26 @@ class Command(click.Command):
             return self.callback(**own), notes
 
 
-def say(kind: str, message: str, label: str = "") -> None:
+def print_message(kind: str, message: str, label: str = "") -> None:
     """Print an error or a warning on one line, with the `label` of its file if it lacks that."""
     clear_bar()
     line = " ".join(message.splitlines())
     click.echo(f"{kind}: {'' if label in line else label}{line}", err=True)
 
 
-def cause_of(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """The message of one of the `FAILURES`."""
     return str(error) or "out of memory"
 
 
-def _inputs(settings: dict[str, Any]) -> list[Path]:
+def _list_inputs(settings: dict[str, Any]) -> list[Path]:
     return [value.path for value in settings.values() if isinstance(value, Source)]
 
 
-def _in_folder(settings: dict[str, Any], file: Source) -> dict[str, Any]:
+def _name_outputs(settings: dict[str, Any], file: Source) -> dict[str, Any]:
     """The settings, with each output named after `file`: a.tif, and a_x.png for --plot x.png."""
     folder, stem, suffix = settings["output"], file.path.stem, ".tif"
-    # Only their own formats hold world coordinates, all that OME says of an image, or any size.
+    # FITS, OME and Zarr inputs keep their format, as plain TIFF would lose metadata or be too big.
     if FORMATS.get(file.path.suffix.lower()) is open_fits:
         stem, suffix = stem.removesuffix(".fits"), ".fits"
     elif is_zarr(file.path):

@@ -39,7 +39,7 @@ def demo(budget: float, size: int, method: str, rng: int, workers: int | None) -
       pybernstop demo -o demo --budget 196 --method tv
     """
     scene = _DARKEST + _RANGE * bs.shepp_logan(size)
-    runs = _acquire(scene, budget, np.random.default_rng(rng), workers)
+    runs = _simulate_strategies(scene, budget, np.random.default_rng(rng), workers)
     images = {
         name: bs.reconstruct(*run, method=method, workers=workers, progress=True).image
         for name, run in runs.items()
@@ -67,10 +67,13 @@ def demo(budget: float, size: int, method: str, rng: int, workers: int | None) -
     return Outcome(summary, "\n".join(lines), draw=draw, panels=(2, 4))
 
 
-def _acquire(
+def _simulate_strategies(
     scene: Floats, budget: float, rng: np.random.Generator, workers: int | None
 ) -> dict[str, tuple[Integers, Integers]]:
-    """The rule meets its budget only on average, so the others get what it really spent."""
+    """The counts and trials of each strategy.
+
+    The optimal rule meets its budget only on average, so the other two get what it really spent.
+    """
     rule = bs.design(_PRIOR, budget, scene=scene)
     stopped = bs.simulate(rule, scene, rng=rng, workers=workers)
     spent = float(stopped[1].mean())

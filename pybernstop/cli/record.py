@@ -15,7 +15,7 @@ from pybernstop._json import plain
 from pybernstop.cli.parameters import Source
 
 
-def record_of(
+def make_record(
     command: click.Command,
     settings: Mapping[str, Any],
     inputs: Iterable[Path],
@@ -24,14 +24,16 @@ def record_of(
     """The versions, the inputs' checksums, every setting and the `result`, as JSON."""
     from importlib.metadata import version
 
-    settings = {name: _absolute(value) for name, value in settings.items()}
+    settings = {name: _make_absolute(value) for name, value in settings.items()}
     record = {
         "version": __version__,
         "libraries": {name: version(name) for name in ("numpy", "scipy")},
         "command": command.name,
         "settings": settings,
-        "arguments": _arguments(command, settings),
-        "sha256": {str(path): _checksum(path) for path in sorted(set(map(Path.resolve, inputs)))},
+        "arguments": _list_arguments(command, settings),
+        "sha256": {
+            str(path): _compute_checksum(path) for path in sorted(set(map(Path.resolve, inputs)))
+        },
         "result": result,
     }
     return as_json(record).encode()
@@ -42,26 +44,26 @@ def as_json(document: object) -> str:
     return json.dumps(plain(document), indent=2, allow_nan=False) + "\n"
 
 
-def _checksum(path: Path) -> str:
+def _compute_checksum(path: Path) -> str:
     """The SHA-256 of a file or, of a folder, of the list that sha256sum gives for its files."""
     from hashlib import file_digest, sha256
 
     if path.is_dir():
         names = sorted(f.relative_to(path).as_posix() for f in path.rglob("*") if f.is_file())
-        lines = (f"{_checksum(path / name)}  {name}\n" for name in names)
+        lines = (f"{_compute_checksum(path / name)}  {name}\n" for name in names)
         return sha256(os.fsencode("".join(lines))).hexdigest()
     with path.open("rb") as stream:
         return file_digest(stream, "sha256").hexdigest()
 
 
-def _absolute(value: Any) -> Any:
+def _make_absolute(value: Any) -> Any:
     if isinstance(value, Path):
         return str(value.absolute())
     return str(value) if isinstance(value, Source) else value
 
 
-def _arguments(command: click.Command, settings: Mapping[str, Any]) -> list[str]:
-    """A command line that spells out every setting, so that it outlives a change of default."""
+def _list_arguments(command: click.Command, settings: Mapping[str, Any]) -> list[str]:
+    """A command line with every setting, so that it repeats the run even if defaults change."""
     words = [str(command.name)]
     for parameter in command.params:
         value = plain(settings[str(parameter.name)])

@@ -69,7 +69,7 @@ def design(
     else:
         raise click.UsageError("give either --prior, or --pilot with any --trials")
     rule = bs.design(assumed, **loaded(options))
-    return _outcome(rule, rule.save)
+    return _describe_rule(rule, rule.save)
 
 
 @click.command(cls=Command, writes=[".h", ".csv"])
@@ -83,10 +83,10 @@ def export(rule: Source) -> Outcome:
       pybernstop export rule.json -o rule.csv
     """
     saved = bs.Rule.load(rule.path)
-    return _outcome(saved, saved.export)
+    return _describe_rule(saved, saved.export)
 
 
-def _outcome(rule: bs.Rule, save: Callable[[Path], None]) -> Outcome:
+def _describe_rule(rule: bs.Rule, save: Callable[[Path], None]) -> Outcome:
     summary: dict[str, Any] = {"method": rule.method, "max_trials": rule.max_trials}
     text = repr(rule)
     if rule.prior is not None:
@@ -97,14 +97,14 @@ def _outcome(rule: bs.Rule, save: Callable[[Path], None]) -> Outcome:
 
     def draw(axs: list[Axes]) -> None:
         plots.plot_rule(rule, ax=axs[0])
-        for shown in (rule, *_fixed_dwell(rule)):
+        for shown in (rule, *_match_fixed_dwell(rule)):
             plots.plot_dwell(shown, ax=axs[1])
             plots.plot_error(shown, ax=axs[2])
 
     return Outcome(summary, text, save, draw, (1, 3))
 
 
-def _fixed_dwell(rule: bs.Rule) -> list[bs.Rule]:
+def _match_fixed_dwell(rule: bs.Rule) -> list[bs.Rule]:
     """The fixed dwell to compare with: as many trials, and the same estimator."""
     if rule.prior is None or not (trials := float(rule.expected_trials())):
         return []

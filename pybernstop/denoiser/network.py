@@ -33,7 +33,7 @@ PAUSE = 2e-5  # seconds for which a thread waits when no stage is ready
 
 
 class Denoised(NamedTuple):
-    """Each pixel's estimated rate, its variance, and the same mean of any further sums."""
+    """Each pixel's estimated rate, its variance, and any further sums averaged with its weights."""
 
     mean: Floats
     variance: Floats
@@ -69,6 +69,12 @@ def denoise(
     workers
         The number of threads, which does not change the result.
 
+    Returns
+    -------
+    Denoised
+        The `mean` and the `variance` of the rate, in the shape of the counts, and `carried`, which
+        is None without `sums`.
+
     Examples
     --------
     >>> counts = np.random.default_rng(0).poisson(20 * 0.25, (64, 64))
@@ -91,18 +97,20 @@ def denoise(
     data = np.empty((height, 2 + len(further), width), np.float32)
     planes = data.transpose((1, 2, 0) if transposed else (1, 0, 2))  # oriented as given
 
-    usual = float(exposure.mean(dtype=float)) or 1.0
-    np.divide(exposure, usual, out=planes[0], dtype=float)
+    mean_exposure = float(exposure.mean(dtype=float)) or 1.0
+    np.divide(exposure, mean_exposure, out=planes[0], dtype=float)
     planes[1], planes[2:] = counts, further.reshape(-1, rows, columns)
     if not exposure.all():
         np.copyto(data, 0, where=data[:, :1] == 0)
     data[:, 0] += pyramid.LEAST_EXPOSURE
     if curvature is not None:
-        _rescale_to_poisson(data, np.broadcast_to(curvature, (rows, columns)), usual, transposed)
+        _rescale_to_poisson(
+            data, np.broadcast_to(curvature, (rows, columns)), mean_exposure, transposed
+        )
 
     _run_network(data, transposed, count_workers(workers))
     error, mean, carried = (
-        np.multiply(x, 1 / usual, dtype=float, order="C")
+        np.multiply(x, 1 / mean_exposure, dtype=float, order="C")
         for x in (planes[0], planes[1], planes[2:])
     )
     variance = np.square(error, out=error).reshape(shape)
@@ -111,17 +119,19 @@ def denoise(
     )
 
 
-def _rescale_to_poisson(data: Floats, curvature: Floats, usual: float, transposed: bool) -> None:
+def _rescale_to_poisson(
+    data: Floats, curvature: Floats, mean_exposure: float, transposed: bool
+) -> None:
     """Divide the data by their variance over their mean, which makes them like Poisson counts."""
-    dispersion = np.multiply(
-        _rough_rate(data), curvature.T if transposed else curvature, dtype=float
+    fano_factor = np.multiply(
+        _estimate_rough_rate(data), curvature.T if transposed else curvature, dtype=float
     )
-    dispersion /= usual
-    dispersion += 1
-    data /= np.fmax(dispersion, LEAST_FANO_FACTOR, out=dispersion)[:, None]
+    fano_factor /= mean_exposure
+    fano_factor += 1
+    data /= np.fmax(fano_factor, LEAST_FANO_FACTOR, out=fano_factor)[:, None]
 
 
-def _rough_rate(data: Floats) -> Floats:
+def _estimate_rough_rate(data: Floats) -> Floats:
     """The rough estimate of the rate that the finest level starts from, (rows, columns)."""
     graph, rate = _Graph(data), np.empty_like(data[:, 0], order="C")
     graph.add(pyramid.STORE_EXPECTED, 0, [(graph.contexts[0], 0)], [rate], planes=0)
@@ -132,17 +142,22 @@ def _rough_rate(data: Floats) -> Floats:
 def _run_network(data: Floats, transposed: bool, workers: int) -> None:
     """Replace the counts and sums with their rates, and the exposure with the first one's error."""
     graph = _Graph(data)
-    weights = graph.unet(layers(transposed))
-    # The averaging runs 400 rows behind the network's inputs, too many to keep at the finest level.
-    graph.data[0] = graph.load()
-    graph.contexts[0] = graph.context(0)
-    inputs = [(weights[0], 0), (graph.average(weights), 0), (graph.contexts[0], 0)]
+    weights = graph.add_unet(layers(transposed))
+    # The averaging needs the finest inputs 400 rows later than the network does. They are computed
+    # a second time, because keeping so many rows would take too much memory.
+    graph.data[0] = graph.add_input()
+    graph.contexts[0] = graph.add_context(0)
+    inputs = [(weights[0], 0), (graph.add_averaging(weights), 0), (graph.contexts[0], 0)]
     graph.add(averaging.STORE, 0, inputs, [data], planes=0)
     graph.run(workers)
 
 
 class _Graph:
-    """The stages of a stream, starting with the image pyramid. Each is known by its number."""
+    """The stages of the computation, which pass rows to each other. The image pyramid comes first.
+
+    Adding a stage returns its number. An input is a stage's number, with the number of its
+    neighbouring rows that are read.
+    """
 
     def __init__(self, data: Floats) -> None:
         rows, self.planes, columns = data.shape
@@ -150,26 +165,26 @@ class _Graph:
         self.stream = Stream((rows, columns), self.padded, (*TILES, 2))  # the top has no layers
         self.add = self.stream.add
         self.means, self.coarse_means = pyramid.means(data, *self.padded)
-        self.data = [self.load()]
+        self.data = [self.add_input()]
         for level in range(1, LEVELS + 1):
             self.data += [self.add(pyramid.POOL, level, [(self.data[-1], 1)], planes=self.planes)]
         self.contexts: dict[int, int] = {}
         for level in reversed(range(LEVELS + 1)):
-            self.contexts[level] = self.context(level)
+            self.contexts[level] = self.add_context(level)
 
-    def load(self) -> int:
+    def add_input(self) -> int:
         return self.add(pyramid.LOAD, 0, [], [self.values], planes=self.planes)
 
-    def context(self, level: int) -> int:
+    def add_context(self, level: int) -> int:
         inputs = [(self.data[level], 0)]
         if level < LEVELS:
             inputs += [(self.data[level + 1], 1), (self.contexts[level + 1], 1)]
         return self.add(pyramid.CONTEXT, level, inputs, [self.means], planes=CONTEXT_PLANES)
 
-    def unet(self, arrays: dict[str, tuple[Floats, Floats]]) -> list[int]:
+    def add_unet(self, arrays: dict[str, tuple[Floats, Floats]]) -> list[int]:
         """Add the network's layers. Return the stages that hold each level's averaging weights."""
 
-        def layer(variant: str, level: int, inputs: list[tuple[int, int]], *names: str) -> int:
+        def add_layer(variant: str, level: int, inputs: list[tuple[int, int]], *names: str) -> int:
             planes, depth = (OUTPUTS, 1) if variant == "leave" else (1, WIDTHS[level])
             held = [array for name in names for array in arrays[name]]
             number, tiled = network.VARIANTS[variant], inputs[0][1] > 0
@@ -177,11 +192,11 @@ class _Graph:
                 LAYER, level, inputs, held, planes=planes, depth=depth, variant=number, tiled=tiled
             )
 
-        def blocks(side: str, level: int, x: int) -> int:
+        def add_blocks(side: str, level: int, x: int) -> int:
             for index in range(DEPTHS[level]):
                 name = f"{side}.{level}.{index}"
-                gated = layer("gated", level, [(x, 1)], f"{name}.first", f"{name}.gate")
-                x = layer("residual", level, [(gated, 1), (x, 0)], f"{name}.second")
+                gated = add_layer("gated", level, [(x, 1)], f"{name}.first", f"{name}.gate")
+                x = add_layer("residual", level, [(gated, 1), (x, 0)], f"{name}.second")
             return x
 
         skips: list[int] = []
@@ -190,19 +205,19 @@ class _Graph:
             inputs = [(self.add(pyramid.INPUTS, level, inputs, depth=FEATURES), 1)]
             if level:
                 names = f"enter.{level}", f"down.{level - 1}"
-                x = layer("enter", level, [*inputs, (skips[-1], 0)], *names)
+                x = add_layer("enter", level, [*inputs, (skips[-1], 0)], *names)
             else:
-                x = layer("enter", level, inputs, "enter.0")
-            skips.append(x := blocks("encode", level, x))
+                x = add_layer("enter", level, inputs, "enter.0")
+            skips.append(x := add_blocks("encode", level, x))
         weights: list[int] = []
         for level in reversed(range(LEVELS)):
             if weights:
-                x = layer("up", level, [(x, 0), (skips[level], 0)], f"up.{level}")
-            x = blocks("decode", level, x)
-            weights.insert(0, layer("leave", level, [(x, 0)], f"leave.{level}"))
+                x = add_layer("up", level, [(x, 0), (skips[level], 0)], f"up.{level}")
+            x = add_blocks("decode", level, x)
+            weights.insert(0, add_layer("leave", level, [(x, 0)], f"leave.{level}"))
         return weights
 
-    def average(self, weights: list[int]) -> int:
+    def add_averaging(self, weights: list[int]) -> int:
         """Add the averaging, from the coarsest level down. Return the stage of the finest rates."""
         planes, inputs = self.planes - 1, [(self.data[LEVELS], 0)]
         rate = self.add(averaging.TOP_RATE, LEVELS, inputs, [self.coarse_means], planes=planes)

@@ -52,7 +52,7 @@ def posterior(data: Likelihood, workers: int = 1, axis: int | None = None) -> Po
         mean, variance, _ = denoise(
             rescaled.counts, rescaled.sensitivity, curvature, workers=workers
         )
-        # The network pads with dark pixels, which can pull a hole below every measured rate.
+        # The network pads with dark pixels, which can put masked pixels below every measured rate.
         if seen.any() and (seen.size == 1 or not seen.all()):
             np.maximum(mean, np.min(data.counts[seen] / data.sensitivity[seen]), out=mean)
         mean -= offset
@@ -122,10 +122,10 @@ def _keep_precise_counts(data: Likelihood, mean: Floats, variance: Floats) -> No
 def _denoise_with_uneven_background(data: Likelihood, workers: int) -> tuple[Floats, Floats]:
     """Weighted means of the pixels' own rates, (counts − baseline)/sensitivity.
 
-    Let u be the typical signal, t = u + offset, and g the mean of t around a pixel. The prior is
-    shown counts g·(g·sensitivity + counts − mean(u))/t at an exposure of g²·sensitivity/t. They
+    Let u be the typical signal, t = u + offset, and g the mean of t around a pixel. The network is
+    given the counts g·(g·sensitivity + counts − mean(u))/t at an exposure of g²·sensitivity/t. They
     have Poisson's variance, their ratio is 1 on a flat scene whatever the background's pattern, and
-    where the offset is smooth they are the counts themselves. With the weights W that it chooses,
+    where the offset is smooth they are the counts themselves. If W is the network's weighted mean,
     the signal is u + W(g/t·(counts − mean(u)))/W(g/t·sensitivity).
     """
     level, largest = data.typical, data.typical + np.max(data.offset)
@@ -146,14 +146,15 @@ def _denoise_with_uneven_background(data: Likelihood, workers: int) -> tuple[Flo
 
 
 def _average_equalised(data: Likelihood, workers: int) -> tuple[Floats, Floats]:
-    """The relative variance, and W of g/t times the sensitivity, the surplus and their baseline.
+    """The relative variance, and three weighted means for `_denoise_with_uneven_background`.
 
-    The prior's inputs are kept in single precision, and nothing else is kept while it runs.
+    They are W of g/t times each of: the sensitivity, counts − mean(u), and sensitivity·baseline.
+    To save memory, the network's inputs are float32 and nothing else is kept while it runs.
     """
     level, sensitivity, total = data.typical, data.sensitivity, data.typical + data.offset
     around = box_mean(sensitivity, 5) / np.maximum(box_mean(sensitivity / total, 5), TINY)
     np.clip(around, level, total, out=around)
-    sums = np.empty((3, *total.shape), np.float32)
+    sums = np.empty((3, *data.counts.shape), np.float32)
     sums[0], sums[1] = (
         sensitivity * around / total,
         (data.counts - data.mean(np.array(level))) * around / total,

@@ -9,12 +9,12 @@ from threading import Lock
 import numpy as np
 
 from pybernstop._checks import Floats
+from pybernstop.model.arrays import aligned
 
 # The side of Winograd's tiles at each level. Larger ones multiply less, but have more weights to
 # fetch, and extend beyond the coarse levels of a small image.
 TILES = 6, 6, 4, 4, 4
-POINTS = 0, 1, -1, 0.5, -0.5, 2, -2  # a tile of side n takes the first n + 1, and ∞
-CACHE_LINE = 64
+POINTS = 0, 1, -1, 0.5, -0.5, 2, -2  # to interpolate at; a tile of side n uses n + 1, and ∞
 
 _loading = Lock()
 
@@ -62,7 +62,10 @@ def _rearrange_layer(
 
 @cache
 def _filter_transform(side: int) -> Floats:
-    """G ⊗ G. A finite point p's row of G is (1, p, p²)/Π(p − q) over the other finite points."""
+    """G ⊗ G, which takes a 3×3 filter to Winograd's form for tiles of this `side`.
+
+    The row of G for a finite point p is (1, p, p²)/Π(p − q), over the other finite points q.
+    """
     points = POINTS[: side + 1]
     rows = [np.array([1, p, p * p]) / np.prod([p - q for q in points if q != p]) for p in points]
     g = np.array([*rows, [0, 0, 1]])
@@ -71,8 +74,4 @@ def _filter_transform(side: int) -> Floats:
 
 def _copy_aligned(values: Floats) -> Floats:
     """A copy that starts on a cache line, so that no vector straddles two."""
-    space = np.empty(values.nbytes + CACHE_LINE, np.uint8)
-    start = -space.ctypes.data % CACHE_LINE
-    copy = space[start : start + values.nbytes].view(np.float32).reshape(values.shape)
-    copy[...] = values
-    return copy
+    return aligned(values.size, np.float32, values).reshape(values.shape)

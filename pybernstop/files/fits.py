@@ -20,7 +20,7 @@ from pybernstop.files.measurement import Calibration, Entries, Entry, Measuremen
 from pybernstop.files.units import unit_symbol
 from pybernstop.inputs.axes import UNKNOWN
 
-# Cards that describe the values that were read, or their place in the file.
+# These cards describe the input's values or its place in the file, so outputs do not get them.
 _CARDS_OF_VALUES = ("BLANK", "BUNIT", "CHECKSUM", "DATASUM", "DATAMIN", "DATAMAX")
 _CARDS_OF_LAYOUT = ("EXTNAME", "EXTVER", "HDUNAME", "INHERIT", "NEXTEND")
 _DISTORTION_TABLES = {"WCSDVARR", "D2IMARR"}
@@ -28,7 +28,7 @@ _DISTORTION_TABLES = {"WCSDVARR", "D2IMARR"}
 
 @contextmanager
 def open_fits(path: Path) -> Iterator[Entries]:
-    """The file's images, by their names in lower case or, without one of their own, by number."""
+    """The file's images, each by its name in lower case if that is unique, or else by number."""
     fits = import_extra("astropy.io.fits", "fits")
     with warnings.catch_warnings(), path.open("rb") as stream:
         warnings.filterwarnings("error", "Error validating header")
@@ -43,7 +43,7 @@ def open_fits(path: Path) -> Iterator[Entries]:
             names = [part.name.lower() for part in file]
             yield {
                 name if name and names.count(name) == 1 else str(index): Entry(
-                    part.shape, partial(_load, file, part)
+                    part.shape, partial(_load_image, file, part)
                 )
                 for index, (name, part) in enumerate(zip(names, file, strict=True))
                 if part.is_image and part.shape and part.name not in _DISTORTION_TABLES
@@ -75,7 +75,7 @@ def _spell_unit(unit: str) -> str:
     return str(units.Unit(unit_symbol(unit)).to_string("fits"))
 
 
-def _load(file: Any, part: Any) -> Measurement:
+def _load_image(file: Any, part: Any) -> Measurement:
     values, header = part.data, part.header.copy(strip=True)
     if header.get("INHERIT") is True:
         header.extend(file[0].header, unique=True)

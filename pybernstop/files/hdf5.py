@@ -29,16 +29,16 @@ def open_hdf5(path: Path) -> Iterator[Entries]:
         for key in group:
             name, item = prefix + key, group.get(key)
             if item is None and isinstance(link := group.get(key, getlink=True), h5py.ExternalLink):
-                entries[name] = Entry((), partial(_missing, name, link.filename))
+                entries[name] = Entry((), partial(_refuse_missing_link, name, link.filename))
             elif isinstance(item, h5py.Group):
-                # The parts of a sparse matrix are no arrays of their own.
+                # The parts of a sparse matrix are not listed as arrays.
                 if item.id not in ancestors and "MATLAB_sparse" not in item.attrs:
                     visit(item, f"{name}/", ancestors | {item.id})
             elif isinstance(item, h5py.Dataset) and item.dtype.kind in "buif" and item.size:
                 matlab = "MATLAB_class" in item.attrs
                 if not matlab or _is_matlab_array(name, item.attrs):
                     shape = item.shape[::-1] if matlab else item.shape
-                    entry = Entry(shape, partial(_load, item, reverse=matlab))
+                    entry = Entry(shape, partial(_load_dataset, item, reverse=matlab))
                     entries[name] = datasets.setdefault(item.id, entry)
 
     with h5py.File(path, "r") as file:
@@ -51,16 +51,16 @@ def open_hdf5(path: Path) -> Iterator[Entries]:
 
 
 def _is_matlab_array(name: str, attributes: Any) -> bool:
-    """MATLAB also stores text, empty arrays and its own bookkeeping as whole numbers."""
+    """Whether a dataset holds numbers, not the text or metadata that MATLAB stores as such."""
     kind = np.asarray(attributes["MATLAB_class"]).astype(str).item()
     return kind in MATLAB_NUMBERS and "MATLAB_empty" not in attributes and name[0] != "#"
 
 
-def _missing(name: str, file: str) -> Measurement:
+def _refuse_missing_link(name: str, file: str) -> Measurement:
     raise ValueError(f"{name} is a link into {file}, which is missing or does not hold it")
 
 
-def _load(dataset: Any, *, reverse: bool) -> Measurement:
+def _load_dataset(dataset: Any, *, reverse: bool) -> Measurement:
     if dataset.is_virtual or dataset.external:  # HDF5 would read a missing part as zeros
         raise ValueError(f"{dataset.name} keeps its data in other files; read those instead")
     available = import_extra("h5py", "hdf5").h5z.filter_avail

@@ -1,4 +1,4 @@
-"""Fitting any array into the five axes that ImageJ and OME know, and getting its own axes back."""
+"""Mapping an array's axes to the five axes of ImageJ and OME, and back again."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from pybernstop.inputs.axes import default_axes
 
 HYPERSTACK_AXES = "TZCYX"
 
-# A written file keeps the array's order of axes, in the letters under which they are stored.
-# If the array had no Y or no X, as in an XZ section, it also keeps the array's own letters.
+# The keys of two settings in a written file. The first gives the stored letter of each of the
+# array's axes, in the array's order. The second gives the original letters, if the array had no Y
+# or no X, as in an XZ section.
 _ARRAY_AXES, _ARRAY_NAMES = "array_axes", "array_names"
 
 
@@ -41,7 +42,7 @@ def assign_axes(
     if names and names[plane[0]] + names[plane[1]] != "YX":
         settings[_ARRAY_NAMES], moved = names, dict(zip(names, axes, strict=True))
     steps = {moved.get(axis, axis): step for axis, step in calibration.without("H").steps.items()}
-    return _fit_channels(replace(calibration, axes=axes, steps=steps), shape), settings
+    return _drop_partial_channels(replace(calibration, axes=axes, steps=steps), shape), settings
 
 
 def restore_axes(
@@ -55,7 +56,9 @@ def restore_axes(
     names = dict(zip(axes, settings.get(_ARRAY_NAMES, ""), strict=False)) if wanted == axes else {}
     steps = {names.get(axis, axis): step for axis, step in calibration.steps.items()}
     axes = "".join(names.get(axis, axis) for axis in axes)
-    return values, _fit_channels(replace(calibration, axes=axes, steps=steps), values.shape)
+    return values, _drop_partial_channels(
+        replace(calibration, axes=axes, steps=steps), values.shape
+    )
 
 
 def rearrange(values: Any, axes: str, wanted: str) -> Any:
@@ -73,7 +76,7 @@ def central_piece(values: Any, kept: Container[int], side: int = 1024) -> Any:
     return values[*index]
 
 
-def _fit_channels(calibration: Calibration, shape: tuple[int, ...]) -> Calibration:
+def _drop_partial_channels(calibration: Calibration, shape: tuple[int, ...]) -> Calibration:
     """The calibration with the channels' names and colours only if every channel has one."""
     count = dict(zip(calibration.axes, shape, strict=False)).get("C", 0)
     names, colours = calibration.channels, calibration.colours

@@ -20,7 +20,7 @@ from pybernstop.files.measurement import Calibration, Entries, Entry, Measuremen
 _CALIBRATION = "calibration.json"
 _FIELDS = ("axes", "steps", "channels", "header")
 _TABLES = "tables.fits"
-_VERSION = 2  # version 1 had no number, channels or header
+_VERSION = 2  # version 1 stored no version number, channels or header
 # The archives that keep a background with their counts, and the latest version of each.
 _VERSIONS = {"pybernstop counts": 2, checkpoint.FORMAT: checkpoint.VERSION}
 _MAX_CALIBRATION_BYTES = 2**22

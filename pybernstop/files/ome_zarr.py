@@ -57,7 +57,10 @@ def open_zarr(path: Path) -> Iterator[Entries]:
         if "multiscales" in metadata:
             array = node[metadata["multiscales"][0]["datasets"][0]["path"]]
         if isinstance(array, zarr.Array):
-            yield node.path or "image", Entry(array.shape, partial(_load, path, node, array), True)
+            yield (
+                node.path or "image",
+                Entry(array.shape, partial(_load_array, path, node, array), True),
+            )
         if isinstance(node, zarr.Group):
             for folder in sorted(filter(holds_zarr, (path / node.path).iterdir())):
                 # The arrays within an image are its levels of resolution.
@@ -67,7 +70,7 @@ def open_zarr(path: Path) -> Iterator[Entries]:
     yield dict(visit(zarr.open(path.resolve(), mode="r")))
 
 
-def _load(path: Path, node: Any, array: Any) -> Measurement:
+def _load_array(path: Path, node: Any, array: Any) -> Measurement:
     metadata = node.attrs.get("ome", node.attrs)
     image = metadata.get("multiscales", [{"datasets": [{}]}])[0]
     # Plain arrays may name their axes too. OME's first versions always had the same five.
@@ -129,7 +132,7 @@ class _CheckedArray:
 
 @contextmanager
 def stage_zarr(path: PathLike, values: Any, calibration: Calibration) -> Iterator[Any]:
-    """Give a tiny Dask array, which writes the `values` as it is computed within the block.
+    """Yield a small Dask array. Computing it within the block writes the `values`.
 
     The caller can thus compute several outputs in one pass. The image, in OME-Zarr 0.4, replaces
     `path` only if the block finishes.
@@ -170,7 +173,7 @@ def _write_chunk(folder: Path, array: Any, chunk: Any, block_id: Any = None) -> 
 
 
 def _check_reachable(folder: Path) -> None:
-    """In a folder that is not there, Zarr would read blank chunks and would write to a new one."""
+    """Refuse a missing folder, from which Zarr would read blank chunks, or which it would make."""
     if not holds_zarr(folder):
         raise FileNotFoundError(f"{folder} is gone, or a worker of the cluster cannot see it")
 

@@ -1,4 +1,4 @@
-"""PicoQuant T3 images: photons, their delays, pulses with a detection, and every pulse."""
+"""PicoQuant T3 images, read as photons, histograms of delays, counts with trials, or pulses."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MARKER_BITS = 8
 def open_ptu(path: Path) -> Iterator[Entries]:
     """``counts`` with their trials, ``photons``, ``photons_by_frame`` and ``histograms``."""
     with open_image(path) as image:
-        by_frame = image.raster.complete, *image.shape
+        by_frame = image.raster.complete_frames, *image.shape
         yield {
             "counts": Entry(image.shape, image.counts),
             "photons": Entry(image.shape, image.photons),
@@ -79,16 +79,16 @@ class T3Image:
         sizes = zip("CZYX", (len(self.channels), *self.raster.shape), strict=True)
         self._sizes = {axis: size for axis, size in sizes if size > 1 or axis in "YX"}
         self.shape = tuple(self._sizes.values())
-        self._flat = len(self.channels), len(self.raster.visits), shape[2]
+        self._flat_shape = len(self.channels), len(self.raster.visits), shape[2]
         _check_shape(self.shape)
         self._factor, self.bins = _choose_binning(file.global_resolution, file.tcspc_resolution)
 
     def photons(self, *, by_frame: bool = False) -> Measurement:
         """Every photon of the complete frames, whatever its delay."""
-        frames = self.raster.complete if by_frame else 1
-        photons = np.zeros((frames, *self._flat), np.uint32)
-        for visit, pixel, _ in self._complete_frames():
-            np.add.at(photons.ravel(), visit % frames * photons[0].size + pixel, np.uint32(1))
+        frames = self.raster.complete_frames if by_frame else 1
+        photons = np.zeros((frames, *self._flat_shape), np.uint32)
+        for frame, pixel, _ in self._place_complete_frames():
+            np.add.at(photons.ravel(), frame % frames * photons[0].size + pixel, np.uint32(1))
         photons = photons.reshape(frames, *self.shape)
         if by_frame:
             interval = self.raster.interval * self.file.global_resolution
@@ -103,20 +103,20 @@ class T3Image:
         total = self.photons()
         dtype = np.promote_types(np.uint16, np.min_scalar_type(total.values.max()))
         histograms = np.zeros((*self.shape, self.bins), dtype)
-        for _, pixel, delay in self._complete_frames():
+        for _, pixel, delay in self._place_complete_frames():
             index = pixel * self.bins + delay.astype(np.int64) // self._factor % self.bins
             np.add.at(histograms.ravel(), index, dtype.type(1))
         axes, steps = total.calibration.axes, total.calibration.steps
         width = 1e9 * self.file.global_resolution / self.bins
-        _, repeats, fault = self._detections
-        trials = None if fault or repeats else self._count_trials(complete=True)
+        _, repeats, reason = self._detections
+        trials = None if reason or repeats else self._count_trials(complete=True)
         calibration = Calibration(axes + "H", {**steps, "H": (width, "ns")})
         return Measurement(histograms, trials, calibration)
 
     def counts(self) -> Measurement:
-        """The pulses with a detection, and their trials; or, if pulses are unknown, the photons."""
-        counts, _, fault = self._detections
-        if fault:
+        """The counts of pulses with a detection, and the trials; or else only the photons."""
+        counts, _, reason = self._detections
+        if reason:
             return self.photons()
         return self._calibrate(
             counts.reshape(self.shape), trials=self._count_trials(complete=False)
@@ -124,16 +124,16 @@ class T3Image:
 
     def pulses(self, max_pulses: int) -> Measurement:
         """Whether each pulse gave a detection, for as many pulses as every pixel received."""
-        if fault := self._detections[2]:
-            raise ValueError(f"it cannot be replayed, because {fault}")
+        if reason := self._detections[2]:
+            raise ValueError(f"it cannot be replayed, because {reason}")
         dwell, visits = int(self.raster.spans.min()) // self.shape[-1], self.raster.visits
         if not visits.all():
             raise ValueError(f"it cannot be replayed: row {visits.argmin()} was never scanned")
         length = min(dwell * int(visits.min()), max_pulses)
         check_size("the record of pulses", (length, *self.shape))
-        frames = np.zeros((length, *self._flat), bool)
+        frames = np.zeros((length, *self._flat_shape), bool)
         for channel, places, _, _ in self._place_photons():
-            pulse = self.raster.visit[places.line] * dwell + places.pulse
+            pulse = self.raster.repeat[places.line] * dwell + places.pulse
             kept = (places.pulse < dwell) & (pulse < length)
             frames[pulse[kept], channel, places.row[kept], places.column[kept]] = True
         return self._calibrate(frames.reshape(length, *self.shape), "T")
@@ -145,7 +145,7 @@ class T3Image:
     def _calibrate(
         self, values: Any, outer: str = "", trials: Any = None, interval: float = 0.0
     ) -> Measurement:
-        """The values with their axes, after an `outer` one, and a frame's `interval` in seconds."""
+        """Add the axes and steps. `outer` is a leading axis, and `interval` the step of T in s."""
         axes, tags = outer + "".join(self._sizes), self.file.tags
         sizes = {axis: tags.get("ImgHdr_PixResol" + axis.strip("YX"), 0) for axis in "ZYX"}
         steps = {axis: (size, "µm") for axis, size in sizes.items() if axis in axes}
@@ -167,7 +167,11 @@ class T3Image:
             yield times[shared:], events[shared:]
 
     def _place_photons(self) -> Iterator[tuple[int, Places, Any, Integers]]:
-        """A detector, its photons' places, which are first in their pulse, and their delays."""
+        """Go through the photons, one piece of the file and one detector at a time.
+
+        Each item has the detector's index, the photons' places, whether each photon is the first of
+        its pulse, and their delays.
+        """
         latest = [-1] * len(self.channels)
         for times, events in self._decode_events():
             for index, channel in enumerate(self.channels):
@@ -177,20 +181,23 @@ class T3Image:
                     latest[index], places = arrivals[-1], self.raster.place(arrivals)
                     yield index, places, first[places.photon], events["dtime"][own[places.photon]]
 
-    def _complete_frames(self) -> Iterator[tuple[Integers, Integers, Integers]]:
-        """The frame, the flat index of the pixel, and the delay of each photon in them."""
+    def _place_complete_frames(self) -> Iterator[tuple[Integers, Integers, Integers]]:
+        """For the photons of complete frames: the frame, the flat pixel index and the delay."""
         for channel, places, _, delay in self._place_photons():
-            visit = self.raster.visit[places.line]
-            kept, pixel = visit < self.raster.complete, self._index_pixels(channel, places)
-            yield visit[kept], pixel[kept], delay[kept]
+            frame = self.raster.repeat[places.line]
+            kept, pixel = frame < self.raster.complete_frames, self._index_pixels(channel, places)
+            yield frame[kept], pixel[kept], delay[kept]
 
     def _index_pixels(self, channel: int, places: Places) -> Integers:
-        return (channel * self._flat[1] + places.row) * self._flat[2] + places.column
+        return (channel * self._flat_shape[1] + places.row) * self._flat_shape[2] + places.column
 
     @cached_property
     def _detections(self) -> tuple[Integers, bool, str | None]:
-        """Each pixel's pulses with a photon, whether any had two, and why pulses are unknown."""
-        counts, repeats = np.zeros(self._flat, np.int64), np.zeros(self._flat, np.int64)
+        """The number of pulses with a photon in each pixel, and whether any pulse had two.
+
+        The third item is None, or the reason why photons cannot be assigned to pulses.
+        """
+        counts, repeats = np.zeros(self._flat_shape, np.int64), np.zeros(self._flat_shape, np.int64)
         if self.file.is_sinusoidal or self.raster.spans.min() < self.shape[-1]:
             return counts, False, "its pixels do not each have a steady dwell of one pulse or more"
         pulse_sum = 0
@@ -199,8 +206,8 @@ class T3Image:
             np.add.at(counts.ravel(), pixel[first], 1)
             np.add.at(repeats.ravel(), pixel[~first], 1)
             pulse_sum += int(places.pulse[first].sum())
-        fault = _find_false_pulses(counts, repeats, self.raster, pulse_sum)
-        return counts, bool(repeats.any()), fault
+        reason = _explain_invalid_pulses(counts, repeats, self.raster, pulse_sum)
+        return counts, bool(repeats.any()), reason
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:
@@ -223,7 +230,7 @@ def _choose_binning(period: float, resolution: float) -> tuple[int, int]:
     return factor, max(round(native / factor), 1)
 
 
-def _find_false_pulses(
+def _explain_invalid_pulses(
     counts: Integers, repeats: Integers, raster: Raster, pulse_sum: int
 ) -> str | None:
     """Why the pulse indices cannot be real, or None if they can.

@@ -11,7 +11,7 @@ from pybernstop._checks import Integers
 
 
 class Places(NamedTuple):
-    """Where photons fell, and the pulse of each within that visit to its pixel."""
+    """The line, row and column of each photon, and its pulse, counted from the pixel's start."""
 
     photon: Integers  # the index among the given photons, some of which came between lines
     line: Integers
@@ -39,11 +39,14 @@ class Raster:
 
     Attributes
     ----------
-    spans, visit
-        Each line's pulses, and how often its row was scanned before. The rows of all planes are
-        numbered in one sequence.
-    visits, complete
-        How often each row was scanned, and the number of complete frames or volumes (at least 1).
+    spans
+        The duration of each line. A line is one sweep of the beam along a row of the image.
+    repeat
+        For each line, how often its row was scanned before.
+    visits
+        How often each row was scanned. The rows of all planes are numbered in one sequence.
+    complete_frames
+        The number of complete frames or volumes, which is at least 1.
     interval
         The pulses from the start of one frame or volume to that of the next, or else its duration.
     """
@@ -61,7 +64,7 @@ class Raster:
         if not finished.any():
             raise ValueError("it has no complete line between line markers")
         starts, spans = starts[finished], stops[next_stop[finished]] - starts[finished]
-        # A line of quite another length has lost a marker, or was cut short.
+        # A line whose length is off by over 10% lacks a marker, or was cut short.
         typical = int(np.median(spans))
         spans = np.where(abs(spans - typical) <= 0.1 * typical, spans, typical)
         spans[:-1] = np.minimum(spans[:-1], np.diff(starts).clip(1))
@@ -69,12 +72,14 @@ class Raster:
         frame = np.cumsum(rows == 0) - 1
         lengths, height = np.bincount(frame), max(height, int(rows.max()) + 1)
         partial_start = int(lengths[0] < usual and planes == 1)  # recording began at an unknown row
-        self.complete = max((len(lengths) - partial_start - int(lengths[-1] < usual)) // planes, 1)
+        self.complete_frames = max(
+            (len(lengths) - partial_start - int(lengths[-1] < usual)) // planes, 1
+        )
         kept = frame >= partial_start
         self.shape, self._sine = (planes, height, width), sine
         self._starts, self.spans = starts[kept], spans[kept]
         self._rows = (frame % planes * height + rows)[kept]
-        self.visit = _count_earlier(self._rows)
+        self.repeat = _count_earlier(self._rows)
         self.visits = np.bincount(self._rows, minlength=planes * height)
         firsts = self._starts[self._rows == 0]
         duration = self._starts[-1] + self.spans[-1] - self._starts[0]
@@ -85,7 +90,7 @@ class Raster:
         """The pulses that each pixel received in all or in `complete` frames, at a steady speed."""
         (spans, kind), width = np.unique(self.spans, return_inverse=True), self.shape[2]
         lines = np.zeros((len(self.visits), len(spans)))
-        np.add.at(lines, (self._rows, kind), self.visit < self.complete if complete else 1)
+        np.add.at(lines, (self._rows, kind), self.repeat < self.complete_frames if complete else 1)
         dwell = np.diff(-(-np.outer(spans, np.arange(width + 1)) // width))
         trials = (lines @ dwell).astype(np.int64)
         return np.where(self._reversed[:, None], trials[:, ::-1], trials)

@@ -79,11 +79,11 @@ def read(path: PathLike, name: str | None = None) -> Measurement:
     """
     with _explain_errors(path) as file, FORMATS[file.suffix.lower()](file) as entries:
         if name is None or (name == "histograms" and name not in entries):
-            name = _find_usual_name(entries, file)
+            name = _find_default_name(entries, file)
         name = _pick_name(entries, name, file)
-        found = _load(entries, name)
+        found = _load_entry(entries, name)
         if name.rpartition("/")[2] == "counts" and (partner := name[:-6] + "trials") in entries:
-            trials = _load(entries, partner)
+            trials = _load_entry(entries, partner)
             found = replace(found, trials=trials.values, sources=found.sources + trials.sources)
         return _add_source(file, found)
 
@@ -94,7 +94,7 @@ def list_images(path: PathLike) -> list[str]:
         images = {entry: name for name, entry in entries.items() if len(entry.shape) > 1}
         if not images:
             raise ValueError("it holds no image")
-        return [usual] if (usual := _find_usual_name(entries, file)) else [*images.values()]
+        return [default] if (default := _find_default_name(entries, file)) else [*images.values()]
 
 
 def read_pulses(
@@ -139,8 +139,8 @@ def read_pulses(
                 return _add_source(file, image.pulses(most))
         with FORMATS[file.suffix.lower()](file) as entries:
             if name in (None, "bits") and {"bits", "n_trials"} <= entries.keys():
-                return _add_source(file, _unpack(entries, most))
-            found = _load(entries, _pick_name(entries, name, file))
+                return _add_source(file, _unpack_bits(entries, most))
+            found = _load_entry(entries, _pick_name(entries, name, file))
             return _add_source(
                 file, replace(found, values=np.asarray(np.atleast_1d(found.values)[:most]))
             )
@@ -151,7 +151,7 @@ def read_rois(path: PathLike, like: Measurement | tuple[int, ...]) -> Rois:
 
     A pixel belongs to an ROI if its centre is inside, and a point selects the pixel under it.
     Lines, and ROIs that lie outside the image, are left out with a warning. ROIs that were all
-    drawn on one frame or slice hold for the whole stack. Otherwise each holds only on its own.
+    drawn on one frame or slice apply to the whole stack. Otherwise each applies only to its own.
 
     Parameters
     ----------
@@ -202,10 +202,10 @@ def _explain_errors(path: PathLike, suffixes: Collection[str] = FORMATS) -> Iter
         ) from error
 
 
-def _find_usual_name(entries: Entries, file: Path) -> str | None:
+def _find_default_name(entries: Entries, file: Path) -> str | None:
     paired = {"counts", "trials"} <= entries.keys()
-    usual = "counts" if paired else _DEFAULTS.get(file.suffix.lower())
-    return usual if usual in entries else None
+    default = "counts" if paired else _DEFAULTS.get(file.suffix.lower())
+    return default if default in entries else None
 
 
 def _pick_name(entries: Entries, name: str | None, file: Path) -> str:
@@ -226,7 +226,7 @@ def _pick_name(entries: Entries, name: str | None, file: Path) -> str:
     )
 
 
-def _load(entries: Entries, name: str) -> Measurement:
+def _load_entry(entries: Entries, name: str) -> Measurement:
     if not entries[name].lazy:
         check_size("its array", entries[name].shape)
     found = entries[name].load()
@@ -235,9 +235,9 @@ def _load(entries: Entries, name: str) -> Measurement:
     return found
 
 
-def _unpack(entries: Entries, most: int) -> Measurement:
-    bits = np.atleast_1d(_load(entries, "bits").values)
-    pulses = as_whole("n_trials", _load(entries, "n_trials").values.squeeze())
+def _unpack_bits(entries: Entries, most: int) -> Measurement:
+    bits = np.atleast_1d(_load_entry(entries, "bits").values)
+    pulses = as_whole("n_trials", _load_entry(entries, "n_trials").values.squeeze())
     if bits.dtype != np.uint8 or len(bits) != -(-pulses // 8):
         raise ValueError(f"bits must be uint8, with {pulses} pulses packed along its first axis")
     pulses = min(pulses, most)

@@ -29,6 +29,12 @@ class Rois(NamedTuple):
         The name of each ROI: entry i is for label i + 1, as in `Regions`.
     axes
         The axes of the image that the layers extend along.
+
+    Examples
+    --------
+    >>> rois = Rois([np.array([[0, 1], [2, 2]], np.int32)], ["nucleus", "membrane"], [0, 1])
+    >>> rois.names[rois.labels[1, 0] - 1]
+    'membrane'
     """
 
     layers: list[NDArray[np.int32]]
@@ -49,17 +55,18 @@ def load_rois(path: Path, shape: tuple[int, ...], calibration: Calibration) -> R
     rois, stored = _parse_rois(path), assign_axes(shape, calibration)[0].axes
     sizes = dict(zip(stored, shape, strict=True))
     positions = [_find_position(roi, sizes) for roi in rois]
-    # ImageJ records where each ROI was drawn, also if it is meant for the whole stack.
-    tied = [a for a in "TZ" if sizes.get(a, 1) > 1 and len({p[a] for p in positions} - {0}) > 1]
-    axes = "".join(tied) + "YX"
+    # ImageJ records where each ROI was drawn, even if it is meant for the whole stack. So ROIs
+    # are confined to their own frame or slice only along the axes on which their positions differ.
+    varying = [a for a in "TZ" if sizes.get(a, 1) > 1 and len({p[a] for p in positions} - {0}) > 1]
+    axes = "".join(varying) + "YX"
     layers: list[NDArray[np.int32]] = []
     empty = []
     for label, (roi, position) in enumerate(zip(rois, positions, strict=True), 1):
         rows, columns = _find_pixels(roi, sizes["Y"], sizes["X"])
-        if not rows.size or any(position[axis] > sizes[axis] for axis in tied):
+        if not rows.size or any(position[axis] > sizes[axis] for axis in varying):
             empty.append(roi.name)
             continue
-        planes = (position[axis] - 1 if position[axis] else slice(None) for axis in tied)
+        planes = (position[axis] - 1 if position[axis] else slice(None) for axis in varying)
         pixels = (*planes, rows, columns)
         if (layer := next((layer for layer in layers if not layer[pixels].any()), None)) is None:
             layers.append(layer := np.zeros([sizes[axis] for axis in axes], np.int32))
@@ -68,7 +75,7 @@ def load_rois(path: Path, shape: tuple[int, ...], calibration: Calibration) -> R
         raise ValueError(f"none of its ROIs is an area or a point within an image of shape {shape}")
     if empty:
         warn(f"ROIs that are lines, text or outside the image are left out: {', '.join(empty)}")
-    if tied:
+    if varying:
         warn(
             "the ROIs were drawn on different frames or slices, so each is measured only on its "
             "own; to measure them on all, remove their positions in the ROI Manager"

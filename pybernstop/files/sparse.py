@@ -1,4 +1,4 @@
-"""Sparse matrices, which serve only as operators."""
+"""Sparse matrices, which are read only as the operator of a forward model."""
 
 from __future__ import annotations
 

@@ -89,7 +89,7 @@ def _join_with_tabs(line: str, separator: str) -> str:
 
 
 def _find_layout(last: list[str]) -> tuple[str, int, int]:
-    """The separator, the empty columns on the left and the width that the `last` lines agree on."""
+    """The separator, the empty columns on the left and the width of most of the `last` lines."""
     signs = (next((sign for sign in ";\t|," if sign in line.strip()), " ") for line in last)
     split = [(sign, _join_with_tabs(line, sign)) for sign, line in zip(signs, last, strict=True)]
     rows = [(sign, row) for sign, row in split if any(map(_NUMBER.fullmatch, row.split("\t")))]
@@ -101,12 +101,12 @@ def _find_layout(last: list[str]) -> tuple[str, int, int]:
 
 
 def _is_heading(cells: list[str], width: int) -> bool:
-    """Whether a row is a header, a title or a rule, and not a row of data with a faulty cell."""
+    """Whether a row is a header, a title or a line of dashes, and not data with a faulty cell."""
     tokens = re.findall(r'[^\s,;|"]+', " ".join(cells))
     if not any(map(_WORD.match, tokens)):
         column_numbers = ([str(start + n) for n in range(width - 1)] for start in (0, 1))
-        is_rule = len(cells) != width and not re.search(r"[\w?]", "".join(cells))
-        return is_rule or (not cells[0] and cells[1:] in column_numbers)
+        is_divider = len(cells) != width and not re.search(r"[\w?]", "".join(cells))
+        return is_divider or (not cells[0] and cells[1:] in column_numbers)
     numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
     return numbers == 0 or (len(cells) != width and 2 * numbers <= len(cells) + 1)
 
@@ -157,7 +157,7 @@ def _lists_pixels(matrix: Floats) -> bool:
 
 
 def _refuse_index(matrix: Floats, where: str) -> None:
-    """Refuse a first row of four or more that counts up from 0 or 1, unless it begins a ramp."""
+    """Refuse a first row of four or more that counts up from 0 or 1, unless the next counts up."""
     counts_up = (matrix[:2, 1:] == matrix[:2, :-1] + 1).all(axis=1).tolist()
     if matrix.shape[1] > 3 and matrix[0, 0] in (0, 1) and counts_up == [True, False]:
         raise ValueError(

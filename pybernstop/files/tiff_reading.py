@@ -44,13 +44,13 @@ def open_tiff(path: Path) -> Iterator[Entries]:
 
     with raise_logged_errors("tifffile"), TiffFile(path) as file:
         yield {
-            str(index): Entry(series.shape, partial(_load, file, series, index))
+            str(index): Entry(series.shape, partial(_load_series, file, series, index))
             for index, series in enumerate(file.series)
             if index == 0 or not series.keyframe.is_reduced
         }
 
 
-def _load(file: Any, series: Any, index: int) -> Measurement:
+def _load_series(file: Any, series: Any, index: int) -> Measurement:
     page = series.keyframe
     # Zeiss marks any channels as RGB, and no colour has more than four samples.
     if page.photometric not in _GREY_OR_LOOKUP and page.samplesperpixel <= 4 and not file.is_lsm:
@@ -111,34 +111,36 @@ def _decode(series: Any) -> NDArray[Any]:
 def _parse_settings(text: str) -> dict[str, str]:
     """Lines of key=value, with ImageJ's escapes. Versions of tifffile differ in undoing them."""
 
-    def letter(escape: re.Match[str]) -> str:
+    def unescape(escape: re.Match[str]) -> str:
         return chr(int(escape[1], 16)) if escape[1] else escape[2]
 
     # Programs that escape a letter beyond ASCII for tifffile can have it escaped again.
     escapes = re.compile(r"\\(?:(?:u005C|\\)(?=u(?!00[0-7])))?u([0-9A-Fa-f]{4})|\\(.)")
     pairs = (line.partition("=") for line in text.splitlines())
-    return {key: escapes.sub(letter, value.strip()) for key, _, value in pairs}
+    return {key: escapes.sub(unescape, value.strip()) for key, _, value in pairs}
 
 
-def _pixel_steps(page: Any, scale: float, units: tuple[str, str]) -> dict[str, tuple[float, str]]:
+def _convert_resolution(
+    page: Any, scale: float, units: tuple[str, str]
+) -> dict[str, tuple[float, str]]:
     along = zip("XY", page.resolution, units, strict=True)
     return {axis: (scale / pixels, unit) for axis, pixels, unit in along if pixels}
 
 
-def _tag_steps(page: Any) -> dict[str, tuple[float, str]]:
+def _read_resolution_tags(page: Any) -> dict[str, tuple[float, str]]:
     scale = _MICROMETRES.get(page.resolutionunit)
     if scale is None or (scale == _MICROMETRES[2] and page.resolution[0] in _UNCALIBRATED_DPI):
         return {}
-    return _pixel_steps(page, scale, ("µm", "µm"))
+    return _convert_resolution(page, scale, ("µm", "µm"))
 
 
 def _describe_imagej(file: Any, page: Any) -> tuple[Calibration, dict[str, str]]:
     """ImageJ's calibration and settings or, of a plain file, the resolution alone."""
     given, metadata = _parse_settings(page.imagej_description or ""), file.imagej_metadata or {}
-    unit, steps = given.get("unit", "pixel"), _tag_steps(page)
+    unit, steps = given.get("unit", "pixel"), _read_resolution_tags(page)
     # ImageJ's unit replaces the inch, which is only TIFF's default, but not the centimetre.
     if "unit" in given and page.resolutionunit != _CENTIMETRE:
-        steps = _pixel_steps(page, 1.0, (unit, given.get("yunit", unit)))
+        steps = _convert_resolution(page, 1.0, (unit, given.get("yunit", unit)))
     steps["Z"] = float(given.get("spacing", 0)), given.get("zunit", unit)
     steps["T"] = float(given.get("finterval", 0)), given.get("tunit", "s")
     # Each plane has a label. If they repeat with the channels, they are the channels' names.

@@ -36,7 +36,10 @@ def write_imagej(stream: IO[bytes], values: NDArray[Any], calibration: Calibrati
         imwrite(stream, pixels, photometric="minisblack", metadata=axes)
         return
     stored, settings = assign_axes(pixels.shape, calibration)
-    pixels, steps = rearrange(pixels, stored.axes, HYPERSTACK_AXES), _fit_steps(stored.steps)
+    pixels, steps = (
+        rearrange(pixels, stored.axes, HYPERSTACK_AXES),
+        _choose_length_unit(stored.steps),
+    )
     mode = stored.display or ("composite" if stored.colours else "grayscale")
     metadata: dict[str, Any] = {"axes": HYPERSTACK_AXES + "S", "mode": mode}
     if stored.channels:
@@ -94,7 +97,7 @@ def _as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     return pixels
 
 
-def _fit_steps(steps: Steps) -> Steps:
+def _choose_length_unit(steps: Steps) -> Steps:
     """The steps, with all lengths in a more suitable unit if TIFF cannot hold the pixel size."""
     plane = [axis for axis in "XY" if axis in steps]
     if all(_SMALLEST_STEP < steps[axis][0] < _LARGEST_STEP for axis in plane):

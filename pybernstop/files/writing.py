@@ -48,7 +48,7 @@ def write(
         With trials: the probability of a stray detection, which `read` and the commands then find.
     like
         What `read` returned, or a `Calibration`: its axes and pixel size are kept, and the files
-        that it came from are never replaced. An xarray brings the names of its axes.
+        that it came from are never replaced. An xarray's axes keep their names.
 
     Examples
     --------

@@ -1,4 +1,7 @@
-"""Which axes of an array form one signal, judged by their names or else by their lengths."""
+"""Which axes of an array form one signal, judged by their names or else by their lengths.
+
+A signal is one line, image or volume that is processed on its own.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def letters_of(dimensions: Iterable[object]) -> str:
 
 
 def wants_volume(psf: Any, method: str | None = None) -> bool:
-    """Whether a third axis should join Y and X: under a 3-D PSF, or under "auto" without any."""
+    """Whether a signal has a third axis: with a 3-D PSF, or with the method "auto" and no PSF."""
     return method == "auto" if psf is None else np.squeeze(np.asarray(psf)).ndim == 3
 
 
@@ -50,7 +53,7 @@ def default_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def frame_axis(shape: tuple[int, ...]) -> int:
-    """The axis that counts an unnamed volume's planes: the first, unless the last is far shorter.
+    """The axis of frames in a volume without names: the first, unless the last is far shorter.
 
     Examples
     --------
@@ -117,7 +120,7 @@ class Stack:
 
     @property
     def channels(self) -> tuple[int, ...]:
-        """`outer`, with 1 for each axis along which the signals share a detector."""
+        """`outer`, with 1 for every axis but those of channels (C) and arrival times (H)."""
         axes = zip(self.outer_letters, self.outer, strict=True)
         return tuple(length if letter in "CH" else 1 for letter, length in axes)
 

@@ -23,7 +23,7 @@ def match_labels(labels: Any, counts: Any) -> tuple[Integers, list[int]]:
     values = as_counts("labels", labels.data if has_names(labels) else labels)
     if has_names(labels) and has_names(counts):
         choices = [find_axes("labels", labels, counts)]
-    else:  # the axes of a volume or an image, the last axes, or those before a last of channels
+    else:  # try the axes of an image or a volume, the last axes, and those before the channels
         last = range(len(whole))[-values.ndim :]
         named = [image_axes(letters, joined) for joined in ("", "Z", "T")]
         choices = [sorted(axes) for axes in (*named, last, default_axes(whole))]

@@ -106,7 +106,7 @@ def prepare(
     axes
         Those of one signal, by number or by name. By default they are Y and X.
     volume
-        Whether Z, or else T, joins the default axes.
+        Whether the default axes also include Z, or else T.
     frames_first
         Whether to put the axis of frames first, in a signal that has three unnamed axes.
     """

@@ -22,6 +22,11 @@ def plot_image(
 
     Of a volume or a stack it shows the middle plane. `style` goes to ``imshow``.
 
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
     Examples
     --------
     >>> from matplotlib.figure import Figure
@@ -49,6 +54,11 @@ def plot_counts(
     counts: ArrayLike, trials: ArrayLike | None = None, *, axs: Sequence[Axes] | None = None
 ) -> Sequence[Axes]:
     """The counts and, if there are `trials`, the dwell map, on one or two axes.
+
+    Returns
+    -------
+    sequence of matplotlib.axes.Axes
+        The axes of the counts and, with `trials`, those of the dwell.
 
     Examples
     --------

@@ -25,7 +25,7 @@ STRATEGIES = {
     "scan": "Scan",
 }
 _MOST_NODES = 600  # along each axis of a trellis: about one for each dot on the screen
-_SHOWN = 0.999  # the share of pixels whose paths, or whose probabilities, a plot takes in
+_SHOWN = 0.999  # a plot's range covers this fraction of the pixels
 _SIGNAL = "signal probability p"
 
 
@@ -33,6 +33,11 @@ def plot_rule(rule: Rule, *, ax: Axes | None = None) -> Axes:
     """The rule on its trellis: where it goes on and where it stops.
 
     A rule with a prior is shown as far as 99.9% of its pixels go; any other is shown whole.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
 
     Examples
     --------
@@ -50,7 +55,7 @@ def plot_rule(rule: Rule, *, ax: Axes | None = None) -> Axes:
         last_trial = int(rule.dwell_quantile(_SHOWN))
         reached = np.bincount(rule.stopping_nodes().counts, rule.stopping_probabilities())
         last_row = int(np.searchsorted(reached.cumsum(), _SHOWN))
-    trials, counts = _spread(last_trial, rule.check_every), _spread(last_row, 1)
+    trials, counts = _space_nodes(last_trial, rule.check_every), _space_nodes(last_row, 1)
     q = np.ma.masked_where(
         counts[:, None] > trials, rule.continue_probability(counts[:, None], trials)
     )
@@ -71,6 +76,11 @@ def plot_error(rule: Rule, p: ArrayLike | None = None, *, ax: Axes | None = None
     It is that of the posterior mean or, for a rule without a prior, of k/m. By default `p` covers
     the prior. To compare rules, draw them on the same axes.
 
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
     Examples
     --------
     >>> from matplotlib.figure import Figure
@@ -78,13 +88,18 @@ def plot_error(rule: Rule, p: ArrayLike | None = None, *, ax: Axes | None = None
     >>> ax.lines[0].get_ydata()
     array([0.009, 0.025])
     """
-    p = _probabilities(rule, p)
+    p = _choose_probabilities(rule, p)
     errors = rule.mse(p, estimator="ml" if rule.prior is None else "posterior")
-    return _curve(ax, rule, p, errors, "mean squared error")
+    return _draw_curve(ax, rule, p, errors, "mean squared error")
 
 
 def plot_dwell(rule: Rule, p: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
     """The exact mean number of trials against the signal probability, as in `plot_error`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
 
     Examples
     --------
@@ -93,12 +108,26 @@ def plot_dwell(rule: Rule, p: ArrayLike | None = None, *, ax: Axes | None = None
     >>> plot_dwell(rule, [0, 1], ax=Figure().subplots()).lines[0].get_ydata()
     array([50.,  1.])
     """
-    p = _probabilities(rule, p)
-    return _curve(ax, rule, p, rule.expected_trials(p), "mean trials")
+    p = _choose_probabilities(rule, p)
+    return _draw_curve(ax, rule, p, rule.expected_trials(p), "mean trials")
 
 
 def plot_forecast(forecast: Forecast, *, ax: Axes | None = None) -> Axes:
-    """The error that `plan` predicts for each strategy, against the budget."""
+    """The error that `plan` predicts for each strategy, against the budget.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from pybernstop import plan
+    >>> pilot = np.random.default_rng(0).binomial(100, 0.05, (16, 16))
+    >>> plot_forecast(plan(pilot, 100), ax=Figure().subplots()).get_ylabel()
+    'predicted mean squared error'
+    """
     ax = or_new(ax)
     for name, errors in forecast.errors.items():
         ax.loglog(forecast.budgets, errors, marker=".", label=STRATEGIES[name])
@@ -110,19 +139,19 @@ def plot_forecast(forecast: Forecast, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _spread(last: int, step: int) -> NDArray[np.int64]:
+def _space_nodes(last: int, step: int) -> NDArray[np.int64]:
     """Multiples of `step` to a little past `last`, thinned out where there are too many."""
     stride = step * (last // (step * _MOST_NODES) + 1)
     return np.arange(0, int(1.05 * last) + 2 * stride, stride, dtype=np.int64)
 
 
-def _probabilities(rule: Rule, p: ArrayLike | None) -> Floats:
+def _choose_probabilities(rule: Rule, p: ArrayLike | None) -> Floats:
     if p is not None:
         return as_probabilities("p", p).ravel()
     return np.linspace(0, 1 if rule.prior is None else rule.prior.ceiling(1 - _SHOWN), 101)
 
 
-def _curve(ax: Axes | None, rule: Rule, p: Floats, values: ArrayLike, label: str) -> Axes:
+def _draw_curve(ax: Axes | None, rule: Rule, p: Floats, values: ArrayLike, label: str) -> Axes:
     ax = or_new(ax)
     ax.plot(p, values, label=STRATEGIES[rule.method])
     ax.update_datalim([(p[0], 0)])

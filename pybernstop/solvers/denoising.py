@@ -16,7 +16,7 @@ from pybernstop._checks import Floats
 from pybernstop._kernels import tv_line
 from pybernstop._threads import map_blocks, thread_pool
 from pybernstop.model.arrays import aligned, as_field, dot, from_blocks
-from pybernstop.solvers.grid import Flows, Grid, schedule, sweep
+from pybernstop.solvers.grid import Flows, Grid, make_schedule, sweep
 from pybernstop.solvers.iteration import (
     Control,
     Solution,
@@ -37,7 +37,7 @@ def denoise_tv(
     control: Control,
     start: Solution | None = None,
 ) -> Solution:
-    """The minimiser. Clipping it meets bounds on x exactly, since TV treats each level alone."""
+    """The minimiser. Under bounds on x, the exact minimiser is this one, clipped to them."""
     if weight == 0:
         return Solution(data.astype(np.float64))
     if len(grid.strides) == 1:
@@ -61,9 +61,10 @@ def denoise_lines(lines: Floats, data_weights: float | Floats, weights: float | 
 
 
 class Multilevel:
-    """Accelerated, over-relaxed primal-dual steps, from the flows of a coarser image.
+    """Accelerated, over-relaxed primal-dual steps, starting from the flows of a coarser image.
 
-    Long-range flows cost little on the coarse grid. At the end, x = data + weight·div(flows)/w.
+    Long-range flows converge in fewer and cheaper steps on the coarse grid. At the minimum,
+    x = data + weight·div(flows)/w.
     """
 
     first_check, decay = 64, 6.0
@@ -77,7 +78,7 @@ class Multilevel:
         workers: int = 1,
         start: Sequence[Floats] = (),
     ):
-        self.grid, self.workers, self.age = grid, workers, 0
+        self.grid, self.workers, self.iterations = grid, workers, 0
         flat = data.reshape(-1)
 
         def extent(block: slice) -> tuple[float, ...]:
@@ -104,9 +105,9 @@ class Multilevel:
             self._start_from_coarse(data.reshape(grid.shape))
         self.steps = as_field(1 / self.data_weights if self.weighted else 1, grid.size, dtype)
         self.image = aligned(grid.size, dtype, 0, workers)
-        self.kernel = self.flows.kernel(self.image, self.steps, self.weight, data=data)
+        self.kernel = self.flows.make_kernel(self.image, self.steps, self.weight, data=data)
         # A primal step of infinite length sets x = data + weight·div(flows)/w.
-        sweep(self.kernel, schedule([1], primal=1e30, dual=0), workers)
+        sweep(self.kernel, make_schedule([1], primal=1e30, dual=0), workers)
 
     def _start_from_coarse(self, data: Floats) -> None:
         weights: float | Floats = 1.0
@@ -120,20 +121,20 @@ class Multilevel:
         coarse.advance(60)
         prolong(coarse.flows, self.flows)
 
-    def refine(self) -> None:
+    def use_double_precision(self) -> None:
         if self.flows.dtype != np.float64:
             del self.kernel
             self._allocate(np.float64, self.flows.values)
-        self.age = 0
+        self.iterations = 0
 
     def advance(self, count: int) -> None:
-        steps, relaxation = 2 / (4 + self.age + np.arange(count)), np.full(count, 1.9)
-        relaxation[-1] = 1  # a plain step leaves the flows within their bounds
-        sweep(self.kernel, schedule(relaxation, steps, 1 / steps), self.workers)
-        self.age += count
+        steps, relaxation = 2 / (4 + self.iterations + np.arange(count)), np.full(count, 1.9)
+        relaxation[-1] = 1  # a step without over-relaxation leaves the flows within their bounds
+        sweep(self.kernel, make_schedule(relaxation, steps, 1 / steps), self.workers)
+        self.iterations += count
 
-    def assess(self) -> tuple[Floats, float]:
-        """The image, with each flat region set to its mean, and its certified gap."""
+    def measure_gap(self) -> tuple[Floats, float]:
+        """The image, with each flat region set to its mean, and a bound on its relative gap."""
         size, workers = self.grid.size, self.workers
 
         def dual_value(block: slice) -> float:

@@ -23,7 +23,7 @@ from pybernstop._threads import (
 )
 from pybernstop.model.arrays import LANES, aligned, as_field, from_blocks
 
-_CACHE_BYTES = 1 << 23  # what the iterations in flight may occupy: a core's share of an L3 cache
+_CACHE_BYTES = 1 << 23  # for the iterations that run together; about a core's share of L3 cache
 _CALL_WORK = 1 << 27  # pixel updates after which a kernel returns, so that Ctrl-C can act
 _BAND = 16  # the fewest rows or planes whose regions are labelled together
 
@@ -38,22 +38,23 @@ class Grid:
         self.shape, self.size, self.edge_weights = shape, math.prod(shape), edge_weights
         self.axes = [axis for axis, length in enumerate(shape) if length > 1] or [len(shape) - 1]
         self.strides = [math.prod(shape[axis + 1 :]) for axis in self.axes]
-        # Single precision in every solve, so that the problem does not depend on the solver's.
+        # Each flow is bounded by the weight of its edge. The bounds are always float32, so that the
+        # problem stays the same when a solver changes its precision.
         self.bounds = [
-            self._uniform_bounds(index)
+            self._make_uniform_bounds(index)
             if edge_weights is None
-            else self._weighted_bounds(axis, edge_weights[axis])
+            else self._make_weighted_bounds(axis, edge_weights[axis])
             for index, axis in enumerate(self.axes)
         ]
 
-    def _uniform_bounds(self, index: int) -> Floats:
+    def _make_uniform_bounds(self, index: int) -> Floats:
         if index == 0:  # the kernels stop before the last edges of the first axis
             return as_field(1, self.size, np.float32)
         period, stride = self.strides[index - 1], self.strides[index]
         size = min(self.size, period + FIELD_BLOCK)
         return aligned(size, np.float32, np.arange(size) % period < period - stride)
 
-    def _weighted_bounds(self, axis: int, weights: Floats) -> Floats:
+    def _make_weighted_bounds(self, axis: int, weights: Floats) -> Floats:
         bounds = aligned(self.size, np.float32)
         bounds.reshape(self.shape)[(slice(None),) * axis + (slice(-1),)] = weights
         return bounds
@@ -67,7 +68,8 @@ class Grid:
 class Flows:
     """The dual variables of TV: one for each edge, no larger than the edge's weight.
 
-    `values` has a flat array for each axis, as does a `start`. Entry i leaves pixel i.
+    `values` has a flat array for each axis, as does a `start`. Its entry i is the flow from pixel i
+    to the next along that axis, and entry i of `entering` is the flow from the one before.
     """
 
     def __init__(
@@ -78,7 +80,7 @@ class Flows:
             bound if bound.dtype == dtype else aligned(bound.size, dtype, bound, workers)
             for bound in grid.bounds
         ]
-        lead = -(-grid.strides[0] // LANES) * LANES  # zeros, which enter the first pixels
+        lead = -(-grid.strides[0] // LANES) * LANES  # padding: no flow enters the first pixels
         self._padded = [aligned(lead + grid.size, dtype, 0, workers) for _ in grid.strides]
         self.values = [padded[lead:] for padded in self._padded]
         self.entering = [p[lead - s : -s] for p, s in zip(self._padded, grid.strides, strict=True)]
@@ -87,15 +89,15 @@ class Flows:
         if start:
             for values, old in zip(self.values, start, strict=True):
                 values[:] = old
-            self.confine()
+            self.clip_to_bounds()
 
-    def confine(self) -> None:
+    def clip_to_bounds(self) -> None:
         """Bring flows that came from another grid within the weights of these edges."""
         if self.grid.edge_weights is not None:
             for values, bound in zip(self.values, self._bounds, strict=True):
                 np.clip(values, -bound, bound, out=values)
 
-    def kernel(
+    def make_kernel(
         self,
         image: Floats,
         steps: Floats,
@@ -107,24 +109,31 @@ class Flows:
         term: object = None,
         blur: tuple[object, ...] | None = None,
     ) -> Sweep:
-        """FISTA with flows `ahead`, or primal-dual steps on squares about `data` or on a `term`.
+        """The kernel that `sweep` runs on these flows.
 
-        `steps` is a field. An edge's step is the longest that is stable with those at its ends.
+        Given `ahead`, the extrapolated flows, it runs FISTA. Otherwise it takes primal-dual steps,
+        on the squared distance from `data` or on a `term`. `steps` is a field of the pixels' steps.
+        An edge's step is the longest that is stable with the steps of its two pixels.
         """
         grid, scale = self.grid, 1 / (2 * len(self.values) * weight)
 
-        def edge_steps(stride: int) -> Floats:
+        def choose_edge_steps(stride: int) -> Floats:
             if steps.size < grid.size:
                 return as_field(scale / (2 * float(steps[0])), grid.size, self.dtype)
 
-            def stable(block: slice) -> Floats:
+            def longest_stable(block: slice) -> Floats:
                 sums, far = steps[block].copy(), steps[block.start + stride : block.stop + stride]
                 sums[: far.size] += far
                 return scale / sums
 
-            return from_blocks(stable, grid.size, self.dtype, self.workers)
+            return from_blocks(longest_stable, grid.size, self.dtype, self.workers)
 
-        fields = self._padded, (ahead or self)._padded, map(edge_steps, grid.strides), self._bounds
+        fields = (
+            self._padded,
+            (ahead or self)._padded,
+            map(choose_edge_steps, grid.strides),
+            self._bounds,
+        )
         axes = list(zip(grid.strides, *fields, strict=True))
         x_bar = aligned(grid.size, self.dtype, None) if x_bar is None else x_bar
         return Sweep(image, x_bar, steps, axes, weight, data, term, blur)
@@ -156,14 +165,14 @@ class Flows:
         return out
 
 
-def schedule(
+def make_schedule(
     relaxation: ArrayLike,
     primal: ArrayLike = 1,
     dual: ArrayLike = 1,
     momentum: ArrayLike = 0,
     data: ArrayLike = 1,
 ) -> Floats:
-    """A row of coefficients for each iteration, which has one `relaxation`.
+    """A row of coefficients for each iteration. There is one iteration for each `relaxation`.
 
     `primal` and `dual` multiply the steps of the pixels and the flows, and `data` divides those of
     the counts' duals. `momentum` is FISTA's.
@@ -175,12 +184,16 @@ def schedule(
 
 
 def sweep(kernel: Sweep, coefficients: Floats, workers: int) -> None:
-    """One iteration for each row of a `schedule`. The result is the same for any `workers`."""
+    """One iteration for each row from `make_schedule`. The result is the same for any `workers`.
+
+    Each thread runs a batch of iterations on one strip of the image. Near a cut between strips the
+    pixels depend on both, so they are updated in a second pass.
+    """
     count, slabs = len(coefficients), kernel.slabs
     strips = max(min(workers, kernel.size * count // THREAD_PIXELS, slabs // (16 * kernel.lag)), 1)
     depth = min(max(_CACHE_BYTES // kernel.iteration_bytes, 4), 16)
     batch = max(_CALL_WORK // kernel.size, depth)
-    if strips > 1:  # the wedges at the seams grow with the batch, and leave a thread idle
+    if strips > 1:  # the second pass grows with the batch, and leaves one thread idle
         batch = min(batch, max(slabs // (32 * strips * kernel.lag), 8))
     cuts = [slabs * strip // strips for strip in range(strips + 1)]
     for start in range(0, count, batch):

@@ -22,10 +22,10 @@ class ConvergenceWarning(RuntimeWarning):
 
 
 class WarmStart(NamedTuple):
-    """What a solve of a similar problem can take over, besides the image."""
+    """The variables, besides the image, from which the solve of a similar problem can start."""
 
-    duals: Sequence[Floats] = ()  # the penalty's
-    data_dual: Floats | float = 0.0
+    duals: Sequence[Floats] = ()  # those of the penalty
+    data_dual: Floats | float = 0.0  # one for each count
     length: float = 0.5  # this and the next are as in `PrimalDual`
     data_fraction: float = 0.5
 
@@ -62,7 +62,7 @@ ROUGH = Control(tol=2e-3, max_iter=300)  # for an image that only guides another
 
 
 def warn_unconverged(residuals: ArrayLike, control: Control) -> None:
-    """Tell the caller of a public function if any of its solves fell short of ``control.tol``."""
+    """Warn if any of the solves stopped with a residual above ``control.tol``."""
     residuals = np.ravel(residuals)
     if missed := [residual for residual in residuals if not residual <= control.tol]:
         which = f"{len(missed)} of {len(residuals)} solves" if len(residuals) > 1 else "the solve"
@@ -76,17 +76,17 @@ def warn_unconverged(residuals: ArrayLike, control: Control) -> None:
 class Solver(Protocol):
     """An iterative solver. A check of the gap costs tens of iterations, so checks are rare."""
 
-    first_check: int
+    first_check: int  # the iterations before the gap is first measured
     decay: float  # the residual falls about as fast as iterations**-decay
 
     def advance(self, count: int) -> None:
         """Run `count` more iterations."""
 
-    def assess(self) -> tuple[Floats, float]:
+    def measure_gap(self) -> tuple[Floats, float]:
         """The best image so far, and its relative gap."""
 
-    def refine(self) -> None:
-        """Go on in double precision, and with any schedule of steps begun anew."""
+    def use_double_precision(self) -> None:
+        """Go on in double precision, and restart any schedule of step lengths."""
 
     def warm_start(self) -> WarmStart: ...
 
@@ -109,7 +109,7 @@ def iterate(solver: Solver, control: Control) -> Solution:
         until = min(until, control.max_iter)
         solver.advance(until - done)
         done = until
-        image, residual = solver.assess()
+        image, residual = solver.measure_gap()
         solution = Solution(image, done, residual, solver.warm_start())
         if control.report is not None:
             control.report(solution)
@@ -118,7 +118,7 @@ def iterate(solver: Solver, control: Control) -> Solution:
         del image, solution  # a large image, which the next check replaces
         earlier = min((gap for when, gap in history if 2 * when <= done), default=math.inf)
         if residual < 1e-8 or (done >= 256 and residual >= 0.8 * earlier):
-            solver.refine()
+            solver.use_double_precision()
         history.append((done, residual))
         growth = (residual / control.tol) ** (1 / solver.decay)
         until = math.ceil(done * min(max(growth, 1.2), 2))

@@ -14,15 +14,15 @@ from pybernstop._checks import Floats
 from pybernstop._threads import map_blocks
 from pybernstop.model.arrays import as_field, dot
 from pybernstop.model.likelihoods import LINEAR
-from pybernstop.solvers.grid import Flows, Grid, schedule, sweep
+from pybernstop.solvers.grid import Flows, Grid, make_schedule, sweep
 from pybernstop.solvers.wavelets import WaveletBasis
 
-# Takes the scales of the primal and dual steps, and the relaxation.
+# One iteration. Its arguments scale the primal and the dual steps, and give the over-relaxation.
 Step: TypeAlias = Callable[[float, float, float], None]
 
 
 class KernelTerm(NamedTuple):
-    """A data term as in ``src/data_terms.pxd``."""
+    """A data term in the form that the kernels read; see ``src/data_terms.pxd``."""
 
     kind: int
     counts: Floats
@@ -31,18 +31,10 @@ class KernelTerm(NamedTuple):
     upper: float
 
 
-def linear_term(gradient: Floats, upper: float) -> KernelTerm:
+def make_linear_term(gradient: Floats, upper: float) -> KernelTerm:
     """The term ⟨gradient, x⟩ on 0 ≤ x ≤ upper."""
     unused = as_field(0, gradient.size, gradient.dtype)
     return KernelTerm(LINEAR, gradient, unused, unused, upper)
-
-
-class Iterate(NamedTuple):
-    """The flat arrays on which a primal-dual step works in place."""
-
-    image: Floats
-    x_bar: Floats  # 2·(new image) − (old image), at which the duals are updated
-    gradient: Floats  # of the data term; the solver fills it before each step
 
 
 class Dual(ABC):
@@ -50,22 +42,34 @@ class Dual(ABC):
 
     values: Sequence[Floats] = ()
     squared_norm: float = 1.0  # a bound on ‖K‖²
-    flows: Flows | None = None  # if the TV kernel can update them
+    flows: Flows | None = None  # given for TV, whose kernel updates them
 
     @abstractmethod
     def subgradient(self, weight: float) -> Callable[[slice], Floats]:
         """weight·Kᵀp in float64, as a function of a block of the flat image."""
 
     @abstractmethod
-    def stepper(self, iterate: Iterate, steps: Floats, weight: float, upper: float) -> Step:
-        """One primal-dual iteration on `iterate` and these variables."""
+    def make_step(
+        self,
+        image: Floats,
+        x_bar: Floats,
+        gradient: Floats,
+        steps: Floats,
+        weight: float,
+        upper: float,
+    ) -> Step:
+        """A function that does one primal-dual iteration in place, on flat arrays.
+
+        The caller fills `gradient` with that of the data term before each iteration. The iteration
+        updates `image`, sets `x_bar` to 2·(new image) − (old image), and updates these variables.
+        """
 
     @abstractmethod
     def prox(self, target: Floats, weight: float, upper: float, iterations: int) -> Floats:
         """Approach the x in [0, upper] that minimises ½‖x − target‖² + weight·penalty(x)."""
 
-    def polish(self, image: Floats, steps: Floats) -> Floats | None:
-        """A better guess than flat `image`, if these variables suggest one."""
+    def average_regions(self, image: Floats, steps: Floats) -> Floats | None:
+        """The flat `image` averaged within its constant regions. Only TV has such regions."""
         return None
 
 
@@ -81,7 +85,7 @@ class Penalty(ABC):
 
     @abstractmethod
     def dual(self, dtype: DTypeLike, start: Sequence[Floats] = (), workers: int = 1) -> Dual:
-        """Its variables, with the `values` of earlier ones if there is a `start`."""
+        """The dual variables. A `start` holds the `values` of earlier ones, to begin from."""
 
 
 class TotalVariation(Penalty):
@@ -101,6 +105,8 @@ class TotalVariation(Penalty):
 
 
 class FlowDual(Dual):
+    """The dual variables of TV, which are its flows."""
+
     flows: Flows
 
     def __init__(self, flows: Flows):
@@ -109,19 +115,27 @@ class FlowDual(Dual):
     def subgradient(self, weight: float) -> Callable[[slice], Floats]:
         return partial(self.flows.divergence, -weight)
 
-    def stepper(self, iterate: Iterate, steps: Floats, weight: float, upper: float) -> Step:
-        term = linear_term(iterate.gradient, upper)
-        kernel = self.flows.kernel(iterate.image, steps, weight, x_bar=iterate.x_bar, term=term)
+    def make_step(
+        self,
+        image: Floats,
+        x_bar: Floats,
+        gradient: Floats,
+        steps: Floats,
+        weight: float,
+        upper: float,
+    ) -> Step:
+        term = make_linear_term(gradient, upper)
+        kernel = self.flows.make_kernel(image, steps, weight, x_bar=x_bar, term=term)
         return lambda primal, dual, relaxation: sweep(
-            kernel, schedule(relaxation, primal, dual), self.flows.workers
+            kernel, make_schedule(relaxation, primal, dual), self.flows.workers
         )
 
     def prox(self, target: Floats, weight: float, upper: float, iterations: int) -> Floats:
         """FISTA on the flows (Beck and Teboulle 2009, doi:10.1109/TIP.2009.2028250)."""
         flows, size, ages = self.flows, target.size, np.arange(iterations)
         ahead, steps = Flows(flows.grid, flows.dtype, self.values), as_field(1, size, flows.dtype)
-        kernel = flows.kernel(target, steps, weight, ahead=ahead)
-        sweep(kernel, schedule(np.ones(iterations), momentum=ages / (ages + 3.5)), 1)
+        kernel = flows.make_kernel(target, steps, weight, ahead=ahead)
+        sweep(kernel, make_schedule(np.ones(iterations), momentum=ages / (ages + 3.5)), 1)
         plain = target + flows.divergence(weight, slice(0, size))
 
         def objective(x: Floats) -> float:
@@ -132,7 +146,7 @@ class FlowDual(Dual):
         best: Floats = min(plain, flows.average_regions(plain, steps), key=objective)
         return np.clip(best, 0, upper)
 
-    def polish(self, image: Floats, steps: Floats) -> Floats:
+    def average_regions(self, image: Floats, steps: Floats) -> Floats:
         return self.flows.average_regions(image, steps)
 
 
@@ -155,9 +169,17 @@ class UnitDual(Dual):
     def subgradient(self, weight: float) -> Callable[[slice], Floats]:
         return lambda block: np.full(block.stop - block.start, float(weight))
 
-    def stepper(self, iterate: Iterate, steps: Floats, weight: float, upper: float) -> Step:
-        return lambda primal, _, relaxation: _descend(
-            iterate, primal * steps * (iterate.gradient + weight), upper, relaxation
+    def make_step(
+        self,
+        image: Floats,
+        x_bar: Floats,
+        gradient: Floats,
+        steps: Floats,
+        weight: float,
+        upper: float,
+    ) -> Step:
+        return lambda primal, _, relaxation: _step_image(
+            image, x_bar, primal * steps * (gradient + weight), upper, relaxation
         )
 
     def prox(self, target: Floats, weight: float, upper: float, iterations: int) -> Floats:
@@ -181,6 +203,8 @@ class WaveletL1(Penalty):
 
 
 class CoefficientDual(Dual):
+    """One variable for each wavelet coefficient, which tends to the sign of that coefficient."""
+
     def __init__(self, basis: WaveletBasis, signs: Floats):
         self.basis, self.signs, self.values = basis, signs, (signs,)
 
@@ -188,33 +212,44 @@ class CoefficientDual(Dual):
         whole = weight * self.basis.synthesise(self.signs.astype(np.float64))
         return lambda block: whole[block]
 
-    def stepper(self, iterate: Iterate, steps: Floats, weight: float, upper: float) -> Step:
+    def make_step(
+        self,
+        image: Floats,
+        x_bar: Floats,
+        gradient: Floats,
+        steps: Floats,
+        weight: float,
+        upper: float,
+    ) -> Step:
         length, signs = float(steps.min()), self.signs
 
         def step(primal: float, dual: float, relaxation: float) -> None:
-            gradient = iterate.gradient + weight * self.basis.synthesise(signs)
-            _descend(iterate, primal * length * gradient, upper, relaxation)
-            moved = signs + dual / (weight * length) * self.basis.analyse(iterate.x_bar)
+            total = gradient + weight * self.basis.synthesise(signs)
+            _step_image(image, x_bar, primal * length * total, upper, relaxation)
+            moved = signs + dual / (weight * length) * self.basis.analyse(x_bar)
             signs[:] += relaxation * (np.clip(moved, -1, 1) - signs)
 
         return step
 
     def prox(self, target: Floats, weight: float, upper: float, iterations: int) -> Floats:
         # Alternate between the multipliers of the bounds and of the norm; each step is exact.
-        def implied() -> Floats:
+        def compute_image() -> Floats:
             return np.clip(target - weight * self.basis.synthesise(self.signs), 0, upper)
 
-        image = implied()
+        image = compute_image()
         for _ in range(max(iterations // 8, 1)):
             np.clip(self.signs + self.basis.analyse(image) / weight, -1, 1, out=self.signs)
-            previous, image = image, implied()
+            previous, image = image, compute_image()
             if dot(image - previous, image - previous) <= 1e-24 * dot(image, image):
                 break
         return image
 
 
-def _descend(iterate: Iterate, descent: Floats, upper: float, relaxation: float) -> None:
-    new = np.clip(iterate.image - descent, 0, upper)
-    change = new - iterate.image
-    np.add(new, change, out=iterate.x_bar)
-    np.add(new, (relaxation - 1) * change, out=iterate.image)
+def _step_image(
+    image: Floats, x_bar: Floats, descent: Floats, upper: float, relaxation: float
+) -> None:
+    """The primal half of an iteration: subtract `descent`, clip, and over-relax."""
+    new = np.clip(image - descent, 0, upper)
+    change = new - image
+    np.add(new, change, out=x_bar)
+    np.add(new, (relaxation - 1) * change, out=image)

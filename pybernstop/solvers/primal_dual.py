@@ -16,18 +16,25 @@ from pybernstop._threads import map_blocks, thread_spans
 from pybernstop.model.arrays import aligned, dot, from_blocks
 from pybernstop.model.likelihoods import poisson_fraction
 from pybernstop.model.smoothing import box_mean
-from pybernstop.solvers.grid import schedule, sweep
+from pybernstop.solvers.grid import make_schedule, sweep
 from pybernstop.solvers.iteration import Solution, WarmStart
-from pybernstop.solvers.penalties import Iterate, KernelTerm, linear_term
+from pybernstop.solvers.penalties import KernelTerm, make_linear_term
 from pybernstop.solvers.problem import Problem
-from pybernstop.solvers.stepping import Stages, first_precision, rounding, signal_variance
+from pybernstop.solvers.stepping import (
+    Stages,
+    choose_precision,
+    estimate_rounding,
+    estimate_variance,
+)
 
 _SETTLED_GAP = 2e-3  # a gap below which the image no longer changes enough to need new steps
-_BALANCE = 0.8  # of the primal step that balances the movements; the fastest on varied scenes
+# The primal step is this fraction of the one at which the primal and dual variables move equally
+# far. It converged fastest on a range of scenes.
+_BALANCE = 0.8
 
 
 class DataDual(NamedTuple):
-    """The state of the counts, as in ``src/data_terms.pxd``."""
+    """The data term and its variables, which ``src/data_terms.pxd`` reads by these names."""
 
     term: KernelTerm
     dual: Floats
@@ -51,36 +58,36 @@ class PrimalDual:
         self.length, self.data_fraction = math.sqrt(0.5 * state.length), state.data_fraction
         image = problem.first_guess() if start is None else start.image.reshape(-1)
         self.stages = Stages(problem, image, 1.9)
-        self._allocate(first_precision(problem), image, state)
+        self._allocate(choose_precision(problem), image, state)
 
     def _allocate(self, dtype: DTypeLike, image: Floats, state: WarmStart) -> None:
         problem, size = self.problem, self.problem.data.counts.size
         copy = partial(aligned, dtype=dtype, workers=problem.workers)
         self.dual = problem.penalty.dual(dtype, state.duals, problem.workers)
         self.image, self.x_bar = copy(image.size, values=image), copy(image.size, values=None)
-        self.counts = DataDual(
+        self.data_state = DataDual(
             self.stages.allocate(dtype),
             copy(size, values=state.data_dual),
             copy(size, values=problem.signal(self.image)),
             copy(size, values=None),
         )
-        self.checked = [copy(values.size, values=values) for values in self._variables]
+        self.at_last_check = [copy(values.size, values=values) for values in self._variables]
         self.residual = math.inf
 
     @property
     def _variables(self) -> list[Floats]:
-        return [self.image, self.counts.dual, *self.dual.values]
+        return [self.image, self.data_state.dual, *self.dual.values]
 
-    def refine(self) -> None:
+    def use_double_precision(self) -> None:
         if self.image.dtype != np.float64:
             self._allocate(np.float64, self.image, self.warm_start())
 
     def warm_start(self) -> WarmStart:
-        return WarmStart(self.dual.values, self.counts.dual, self.length, self.data_fraction)
+        return WarmStart(self.dual.values, self.data_state.dual, self.length, self.data_fraction)
 
     def _choose_steps(self) -> Floats:
-        """For any positive s, steps s/Aᵀ(A s/variance) are stable; s ≈ x makes them EM's."""
-        problem, image, variance = self.problem, self.image, self.counts.variance
+        """Steps s/Aᵀ(A s/variance) are stable for any s > 0. With s ≈ x, they are those of EM."""
+        problem, image, variance = self.problem, self.image, self.data_state.variance
         blockwise = partial(from_blocks, dtype=image.dtype, workers=problem.workers)
         local, typical = problem.penalty.local, problem.likelihood.typical * problem.shrinkage
         if not local:
@@ -92,10 +99,12 @@ class PrimalDual:
         blurred = problem.forward(scale)
 
         def ratio(block: slice) -> Floats:
-            # Where the operator's rows sum to 1, A·image is A·scale less the floor.
+            # Where the operator's rows sum to 1, A·image = A·scale − floor.
             signal = blurred[block] - floor if anchor is None else anchor[block]
             z = np.clip(signal, 0, problem.data.upper, dtype=np.float64)
-            variance[block] = signal_variance(problem, z, block, typical, 0.05) * problem.shrinkage
+            variance[block] = (
+                estimate_variance(problem, z, block, typical, 0.05) * problem.shrinkage
+            )
             return blurred[block] / variance[block]
 
         back = problem.adjoint(blockwise(ratio, variance.size))
@@ -107,59 +116,62 @@ class PrimalDual:
         if self.residual > _SETTLED_GAP:
             self.steps = self._choose_steps()
             self.run = self._make_fused_iteration() or self._make_stepwise_iteration()
-        self.slack = rounding(count, self.image)
+        self.slack = estimate_rounding(count, self.image)
         dual, data = (1 - self.data_fraction) / self.length, self.length / self.data_fraction
-        for relaxations in self.stages(count, self.image):
-            self.run(schedule(relaxations, self.length, dual, data=data))
+        for relaxations in self.stages.split(count, self.image):
+            self.run(make_schedule(relaxations, self.length, dual, data=data))
 
     def _make_fused_iteration(self) -> Callable[[Floats], None] | None:
         """Whole iterations in one kernel, for TV under a blur that works row by row."""
         problem, flows = self.problem, self.dual.flows
         if flows is None or not (filters := problem.operator.row_filters(self.image.dtype)):
             return None
-        term, blur = linear_term(self.x_bar, problem.upper), (*filters, self.counts)
-        kernel = flows.kernel(
+        term, blur = make_linear_term(self.x_bar, problem.upper), (*filters, self.data_state)
+        kernel = flows.make_kernel(
             self.image, self.steps, problem.weight, x_bar=self.x_bar, term=term, blur=blur
         )
         return lambda coefficients: sweep(kernel, coefficients, problem.workers)
 
     def _make_stepwise_iteration(self) -> Callable[[Floats], None]:
         """Iterations that call the operator, the penalty and the data term in turn."""
-        problem = self.problem
-        iterate = Iterate(self.image, self.x_bar, aligned(self.image.size, self.image.dtype, None))
-        step = self.dual.stepper(iterate, self.steps, problem.weight, problem.upper)
+        problem, gradient = self.problem, aligned(self.image.size, self.image.dtype, None)
+        step = self.dual.make_step(
+            self.image, self.x_bar, gradient, self.steps, problem.weight, problem.upper
+        )
 
         def run(coefficients: Floats) -> None:
             for primal, dual, relaxation, _, data in coefficients.tolist():
-                iterate.gradient[:] = problem.adjoint(self.counts.dual)
+                gradient[:] = problem.adjoint(self.data_state.dual)
                 step(primal, dual, relaxation)
-                predicted = problem.forward(iterate.x_bar)
-                span = partial(ascend, self.counts, predicted, data, relaxation)
+                predicted = problem.forward(self.x_bar)
+                span = partial(ascend, self.data_state, predicted, data, relaxation)
                 thread_spans(span, predicted.size, 1, problem.workers)
 
         return run
 
-    def assess(self) -> tuple[Floats, float]:
-        counts, anchor = self.counts, self.stages.last_anchor
+    def measure_gap(self) -> tuple[Floats, float]:
+        state, anchor = self.data_state, self.stages.last_anchor
 
         def gradient(block: slice) -> Floats:
-            """The likelihood's, at `fitted`. The dual is that of the convex term at the anchor."""
+            """The likelihood's gradient at `fitted`, from the dual of its convex approximation."""
             if anchor is None:
-                return counts.dual[block]
+                return state.dual[block]
             fraction = partial(poisson_fraction, self.problem.data[block])
-            return counts.dual[block] * (fraction(counts.fitted[block]) / fraction(anchor[block]))
+            return state.dual[block] * (fraction(state.fitted[block]) / fraction(anchor[block]))
 
-        tangent = counts.fitted, gradient
-        image, self.residual = self.problem.assess(
-            self.image, self.checked[0], self.slack, self.dual, self.steps, tangent
+        tangent = state.fitted, gradient
+        image, self.residual = self.problem.measure_gap(
+            self.image, self.at_last_check[0], self.slack, self.dual, self.steps, tangent
         )
-        self._balance()
+        self._balance_steps()
         return image, self.residual
 
-    def _balance(self) -> None:
+    def _balance_steps(self) -> None:
         """Set the steps by how far each variable has moved since the last check."""
 
-        def moved(now: Floats, then: Floats, weigh: np.ufunc, metric: Floats) -> float:
+        def measure_change(now: Floats, then: Floats, weigh: np.ufunc, metric: Floats) -> float:
+            """The squared, weighted distance from `then` to `now`, which is copied to `then`."""
+
             def part(block: slice) -> float:
                 change = now[block] - then[block]
                 then[block] = now[block]
@@ -167,10 +179,10 @@ class PrimalDual:
 
             return sum(map_blocks(part, now.size, self.problem.workers))
 
-        image, data, *duals = zip(self._variables, self.checked, strict=True)
-        primal = math.sqrt(moved(*image, np.divide, self.steps))
-        fit = math.sqrt(moved(*data, np.multiply, self.counts.variance))
-        energy = sum(moved(*pair, np.multiply, self.steps) for pair in duals)
+        image, data, *duals = zip(self._variables, self.at_last_check, strict=True)
+        primal = math.sqrt(measure_change(*image, np.divide, self.steps))
+        fit = math.sqrt(measure_change(*data, np.multiply, self.data_state.variance))
+        energy = sum(measure_change(*pair, np.multiply, self.steps) for pair in duals)
         penalty = self.problem.weight * math.sqrt(self.dual.squared_norm * energy)
         if primal > 0 and fit > 0:
             fraction = (self.data_fraction + min(max(fit / (fit + penalty), 0.05), 0.95)) / 2

@@ -25,8 +25,8 @@ Blockwise = Callable[[slice], Floats]
 class Problem:
     """Minimise likelihood(operator(x)) + weight·penalty(x) over 0 ≤ x ≤ `upper`.
 
-    Images and signals are flat here. They are worked on in blocks, which stay in the cache and are
-    shared among the `workers`.
+    The image is x, and the signal is operator(x). Both are flat arrays here. They are worked on in
+    blocks, which stay in the cache and are shared among the `workers`.
     """
 
     likelihood: Likelihood
@@ -55,12 +55,12 @@ class Problem:
 
     @cached_property
     def mean_sensitivity(self) -> float:
-        total = self._sum(lambda block: float(self.data[block].sensitivity.sum()))
+        total = self._sum_blocks(lambda block: float(self.data[block].sensitivity.sum()))
         return total / self.data.counts.size
 
     @cached_property
     def shrinkage(self) -> float:
-        """About how much dimmer than the counts the minimiser is. TV leaves the level alone."""
+        """Roughly the factor by which the penalty dims the image. For TV it is 1."""
         if self.penalty.grid is not None:
             return 1.0
         flat = np.full(math.prod(self.operator.shape), self.likelihood.typical)
@@ -86,10 +86,12 @@ class Problem:
     def objective(self, image: Floats) -> float:
         """The function that is minimised, at a float64 `image`."""
         signal, data = self.forward(image), self.data
-        fit = self._sum(lambda block: data[block].value(np.clip(signal[block], 0, data.upper)))
+        fit = self._sum_blocks(
+            lambda block: data[block].value(np.clip(signal[block], 0, data.upper))
+        )
         return fit + self.weight * self.penalty.value(image, self.workers)
 
-    def assess(
+    def measure_gap(
         self,
         image: Floats,
         earlier: Floats,
@@ -98,12 +100,13 @@ class Problem:
         steps: Floats,
         tangent: tuple[Floats, Blockwise] | None = None,
     ) -> tuple[Floats, float]:
-        """The better of `image` and its polished form, and that one's relative duality gap.
+        """The better of `image` and its average within regions, and its relative duality gap.
 
-        The gap is measured to the minimum of a lower bound on the objective, which `dual` and (with
-        an operator) the `tangent` (signal, gradient) of the likelihood give. Where that bound has
-        no curvature its minimum is of no use, so there it is taken only within
-        |image − earlier| + slack·image of the image. The gap is then only an estimate.
+        The variables in `dual` give a function that lies below the objective. With an operator, the
+        likelihood in it is replaced by its `tangent`, given as (signal, gradient). The gap is
+        measured to the minimum of that function. Where the function is linear, its minimum can be
+        infinitely far away, so it is sought only within |image − earlier| + slack·image of the
+        image. `earlier` is the image at the last check. The gap is then only an estimate.
         """
 
         def radius(block: slice) -> Floats:
@@ -111,13 +114,13 @@ class Problem:
 
         linear, (perfect_fit, rounding) = dual.subgradient(self.weight), self._perfect_fit
         if tangent is None or self.operator.direct:
-            bound = self._sum(lambda b: self._pointwise_bound(image, radius, linear(b), b))
+            bound = self._sum_blocks(lambda b: self._pointwise_bound(image, radius, linear(b), b))
         else:  # an operator may allow a perfect fit, so 1 is added to the gap's denominator
             bound, perfect_fit = (
                 self._tangent_bound(image, radius, linear, *tangent),
                 perfect_fit - 1,
             )
-        best = dual.polish(image, steps)
+        best = dual.average_regions(image, steps)
         value = math.inf if best is None else self.objective(best)
         if best is None or not abs(value - bound) < 1e-4 * (bound - perfect_fit):
             plain = aligned(image.size, np.float64, image, self.workers)
@@ -129,11 +132,11 @@ class Problem:
     @cached_property
     def _perfect_fit(self) -> tuple[float, float]:
         """The likelihood of a perfect fit, and the rounding error of sums of that size."""
-        value = self._sum(lambda block: self.data[block].perfect_fit)
-        counts = self._sum(lambda block: float(self.data.counts[block].sum()))
+        value = self._sum_blocks(lambda block: self.data[block].perfect_fit)
+        counts = self._sum_blocks(lambda block: float(self.data.counts[block].sum()))
         return value, 1e-14 * (abs(value) + counts + 1)
 
-    def _sum(self, part: Callable[[slice], float]) -> float:
+    def _sum_blocks(self, part: Callable[[slice], float]) -> float:
         """The total over the blocks of the counts."""
         return sum(map_blocks(part, self.data.counts.size, self.workers))
 
@@ -159,15 +162,15 @@ class Problem:
     ) -> float:
         """The minimum near `image` of the likelihood's tangent at `signal`, plus ⟨linear, x⟩."""
         gradient = from_blocks(slope, signal.size, np.float64, self.workers)
-        pulled_back = self.adjoint(gradient)
+        image_gradient = self.adjoint(gradient)
 
         def intercept(block: slice) -> float:
             z = signal[block].astype(np.float64)
             return self.data[block].value(z) - dot(gradient[block], z)
 
         def least(block: slice) -> float:
-            total = pulled_back[block] + linear(block)
+            total = image_gradient[block] + linear(block)
             best = np.clip(image[block] - np.copysign(radius(block), total), 0, self.upper)
             return dot(total, best)
 
-        return self._sum(intercept) + sum(map_blocks(least, image.size, self.workers))
+        return self._sum_blocks(intercept) + sum(map_blocks(least, image.size, self.workers))

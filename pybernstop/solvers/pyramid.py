@@ -12,22 +12,25 @@ from pybernstop._threads import block_size, map_blocks
 from pybernstop.solvers.grid import Flows, Grid
 
 
-def _along(axis: int, start: int | None, stop: int | None, step: int) -> tuple[slice, ...]:
+def _slice_along(axis: int, start: int | None, stop: int | None, step: int) -> tuple[slice, ...]:
     return (slice(None),) * axis + (slice(start, stop, step),)
 
 
 def _average_pairs(values: Floats, axes: Iterable[int]) -> Floats:
     """The means of pairs along each of the `axes`. An odd last pixel is kept as it is."""
     for axis in axes:
-        means, second = values[_along(axis, 0, None, 2)].copy(), values[_along(axis, 1, None, 2)]
-        paired = means[_along(axis, 0, second.shape[axis], 1)]
+        means, second = (
+            values[_slice_along(axis, 0, None, 2)].copy(),
+            values[_slice_along(axis, 1, None, 2)],
+        )
+        paired = means[_slice_along(axis, 0, second.shape[axis], 1)]
         paired += second
         paired *= 0.5
         values = means
     return values
 
 
-def _in_bands(work: Callable[[slice], Floats | None], fine: Floats, workers: int) -> list[Any]:
+def _map_bands(work: Callable[[slice], Floats | None], fine: Floats, workers: int) -> list[Any]:
     """`work` on bands of the first axis of `fine`, which each start at an even index."""
     row = fine.size // len(fine)
     band = 2 * row * max(block_size(fine.size) // (2 * row), 1)
@@ -40,27 +43,27 @@ def restrict(values: Floats, workers: int) -> Floats:
     """The image of half the resolution."""
     axes = range(values.ndim)
     return np.concatenate(
-        _in_bands(lambda rows: _average_pairs(values[rows], axes), values, workers)
+        _map_bands(lambda rows: _average_pairs(values[rows], axes), values, workers)
     )
 
 
 def coarser_grid(grid: Grid) -> Grid:
-    """The grid of `restrict` images; an edge has the mean weight of those that it replaces."""
+    """The grid of half the resolution. An edge has the mean weight of those that it replaces."""
     shape = tuple(-(-length // 2) for length in grid.shape)
     if grid.edge_weights is None:
         return Grid(shape)
     axes = set(range(len(shape)))
-    between = (w[_along(axis, 1, None, 2)] for axis, w in enumerate(grid.edge_weights))
+    between = (w[_slice_along(axis, 1, None, 2)] for axis, w in enumerate(grid.edge_weights))
     return Grid(shape, [_average_pairs(w, axes - {axis}) for axis, w in enumerate(between)])
 
 
 def prolong(coarse: Flows, fine: Flows) -> None:
-    """Set `fine` to flows that carry what `coarse` does, spread evenly within each coarse pixel."""
+    """Set the `fine` flows by linear interpolation of the `coarse` ones along their own axis."""
     for axis, *flat in zip(coarse.grid.axes, coarse.entering, coarse.values, strict=True):
         entering, leaving = (flows.reshape(coarse.grid.shape) for flows in flat)
         out = fine.values[fine.grid.axes.index(axis)].reshape(fine.grid.shape)
         _prolong_axis(axis, entering, leaving, out, fine.workers)
-    fine.confine()
+    fine.clip_to_bounds()
 
 
 def _prolong_axis(axis: int, entering: Floats, leaving: Floats, out: Floats, workers: int) -> None:
@@ -72,5 +75,5 @@ def _prolong_axis(axis: int, entering: Floats, leaving: Floats, out: Floats, wor
             part = out[rows][tuple(slice(c, None, 2) for c in corner)]
             part[...] = flows[corner[axis]][tuple(map(slice, part.shape))]
 
-    _in_bands(fill, out, workers)
-    out[_along(axis, -1, None, 1)] = 0
+    _map_bands(fill, out, workers)
+    out[_slice_along(axis, -1, None, 1)] = 0

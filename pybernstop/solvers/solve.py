@@ -1,4 +1,4 @@
-"""Which solver a problem goes to."""
+"""Choosing the solver for a problem, and running it."""
 
 from __future__ import annotations
 

@@ -37,28 +37,29 @@ class Spiral:
     def __init__(self, problem: Problem, start: Solution | None):
         self.problem, likelihood = problem, problem.likelihood
         self.dual = problem.penalty.dual(np.float64, () if start is None else start.state.duals)
-        # The first guess has a positive mean at every count. Adding a little keeps any start so.
+        # The first guess gives every count a positive mean. Adding 0.1% of it ensures the same of
+        # any start.
         self.image = problem.first_guess()
         if start is not None:
             self.image = 0.999 * start.image.ravel() + 0.001 * self.image
-        self.checked, self.gradient = self.image, self._gradient(self.image)
+        self.at_last_check, self.gradient = self.image, self._compute_gradient(self.image)
         self.recent = deque([problem.objective(self.image)], _MEMORY)
         level = np.full(likelihood.counts.shape, likelihood.typical)
         self.curvature = float(np.mean(likelihood.sensitivity / likelihood.unit_variance(level)))
-        self.inner = _INNER_ITERATIONS[0]
+        self.inner_iterations = _INNER_ITERATIONS[0]
 
-    def refine(self) -> None:
+    def use_double_precision(self) -> None:
         """This solver always works in double precision."""
 
     def warm_start(self) -> WarmStart:
         return WarmStart(self.dual.values)
 
-    def _gradient(self, image: Floats) -> Floats:
+    def _compute_gradient(self, image: Floats) -> Floats:
         problem = self.problem
         return problem.adjoint(problem.data.gradient(problem.signal(image)))
 
-    def _possible(self, image: Floats) -> bool:
-        """Whether the counts could come from `image` at all."""
+    def _is_feasible(self, image: Floats) -> bool:
+        """Whether the gradient is finite, which it is not where a count has a mean of 0."""
         problem = self.problem
         return bool(np.abs(problem.data.gradient(problem.signal(image))).max() < 1e20)
 
@@ -71,30 +72,33 @@ class Spiral:
         for attempt in range(_ATTEMPTS):
             check_abandoned()
             target, weight = self.image - self.gradient / curvature, problem.weight / curvature
-            image = self.dual.prox(target, weight, problem.upper, self.inner)
+            image = self.dual.prox(target, weight, problem.upper, self.inner_iterations)
             change, value = image - self.image, problem.objective(image)
             distance = dot(change, change)
             allowed = max(self.recent) - _SUFFICIENT_DECREASE * curvature * distance / 2
-            if value <= allowed and self._possible(image):
+            if value <= allowed and self._is_feasible(image):
                 if attempt == 0:
-                    self.inner = max(self.inner * 7 // 8, _INNER_ITERATIONS[0])
+                    self.inner_iterations = max(
+                        self.inner_iterations * 7 // 8, _INNER_ITERATIONS[0]
+                    )
                 break
             curvature *= 2
             if attempt % 4 == 3:  # the subproblem may have been solved too roughly
-                self.inner = min(2 * self.inner, _INNER_ITERATIONS[1])
+                self.inner_iterations = min(2 * self.inner_iterations, _INNER_ITERATIONS[1])
         else:
             return
-        gradient = self._gradient(image)
+        gradient = self._compute_gradient(image)
         measured = dot(gradient - self.gradient, change) / distance if distance > 0 else curvature
         self.curvature = min(max(measured, curvature / 100), curvature * 1e4)
         self.image, self.gradient = image, gradient
         self.recent.append(value)
 
-    def assess(self) -> tuple[Floats, float]:
+    def measure_gap(self) -> tuple[Floats, float]:
         problem, image = self.problem, self.image
-        earlier, self.checked = self.checked, image
+        earlier, self.at_last_check = self.at_last_check, image
         signal = problem.signal(image)
         gradient = problem.data.gradient(signal)
-        # A short step does not show that the minimum is near, so each pixel may move 0.1% more.
+        # A short step does not show that the minimum is near, so the lower bound is sought within a
+        # further 0.1% of each pixel.
         tangent = signal, lambda block: gradient[block]
-        return problem.assess(image, earlier, 1e-3, self.dual, np.ones(image.size), tangent)
+        return problem.measure_gap(image, earlier, 1e-3, self.dual, np.ones(image.size), tangent)

@@ -25,33 +25,34 @@ from pybernstop.solvers.penalties import KernelTerm
 from pybernstop.solvers.problem import Problem
 
 
-def signal_variance(
+def estimate_variance(
     problem: Problem, signal: Floats, block: slice, typical: float, floor: float
 ) -> Floats:
-    """The variance of each count's own estimate, at a signal raised by `floor`·`typical`."""
+    """The variance of each pixel's unsmoothed estimate, at a signal raised by `floor`·`typical`."""
     data = problem.data[block]
     sensitivity = np.maximum(data.sensitivity, 0.3 * problem.mean_sensitivity)
     return np.asarray(data.unit_variance((signal + floor * typical) / (1 + floor)) / sensitivity)
 
 
-def first_precision(problem: Problem) -> DTypeLike:
-    """Single precision, unless the noise or the penalty is too fine for it to resolve."""
+def choose_precision(problem: Problem) -> DTypeLike:
+    """Single precision, unless the counts are very large or the weight is extreme."""
     strength = problem.weight / problem.mean_sensitivity
     moderate = strength == 0 or 1e-9 < strength < 1e9
     return np.float32 if moderate and problem.likelihood.counts.max() < 1e5 else np.float64
 
 
-def rounding(iterations: int, image: Floats) -> float:
-    """The relative movement that so many `iterations` can lose to rounding."""
+def estimate_rounding(iterations: int, image: Floats) -> float:
+    """The relative change of a pixel that rounding can hide in so many `iterations`."""
     return iterations * float(np.finfo(image.dtype).eps) / 8
 
 
 class Stages:
     """Splits iterations into stages that each work on one convex data term.
 
-    A negative binomial term is not convex. It is replaced by the convex one that touches it at an
-    `anchor`, which moves between stages. The anchor lags behind the signal. Otherwise a pixel that
-    passed near 0 would get a thousand times its proper weight in the next stage.
+    A negative binomial term is not convex. It is replaced by a convex one with the same value and
+    slope at a reference signal, the `anchor`. Between stages the anchor moves only part of the way
+    to the current signal. Otherwise a pixel that passed near 0 would get a thousand times its
+    proper weight in the next stage.
     """
 
     term: KernelTerm
@@ -64,18 +65,18 @@ class Stages:
         """The term for the kernels. Its arrays are updated in place when the anchor moves."""
         data, size = self.problem.data, self.problem.data.counts.size
         empty, first = partial(aligned, size, dtype, None), self._coefficients(slice(0, 2))[1]
-        # Constant fields never leave the cache.
+        # A constant is stored in a few entries, which stay in the cache.
         exposure = empty() if any(first.strides) else as_field(first[0], size, dtype)
         offset = empty() if np.any(data.background) else as_field(0, size, dtype)
         self.term = KernelTerm(data.kind, empty(), exposure, offset, data.upper)
-        self._fill()
+        self._fill_term()
         return self.term
 
     def _coefficients(self, block: slice) -> tuple[Floats, Floats, float | Floats]:
         data = self.problem.data[block]
         return (data if self.anchor is None else data.convexified(self.anchor[block])).coefficients
 
-    def _fill(self) -> None:
+    def _fill_term(self) -> None:
         size = self.problem.data.counts.size
 
         def fill(block: slice) -> None:
@@ -85,10 +86,10 @@ class Stages:
 
         map_blocks(fill, size, self.problem.workers)
 
-    def __call__(self, count: int, image: Floats) -> Iterator[Floats]:
+    def split(self, count: int, image: Floats) -> Iterator[Floats]:
         """The relaxation of each iteration, stage by stage, while the caller updates `image`.
 
-        A stage ends on a plain step, which makes the iterate feasible and its zeros exact again.
+        A stage's last step is not over-relaxed, so the image ends within its bounds, with exact 0s.
         """
         length = 256 if self.anchor is None else 20
         for done in range(0, count, length):
@@ -96,9 +97,9 @@ class Stages:
             stage[-1] = 1
             yield stage
             if self.anchor is not None:
-                self._move(self.anchor, self.problem.forward(image))
+                self._move_anchor(self.anchor, self.problem.forward(image))
 
-    def _move(self, anchor: Floats, signal: Floats) -> None:
+    def _move_anchor(self, anchor: Floats, signal: Floats) -> None:
         """Move two thirds of the way to the signal, but at most halve or double 1 + μ/r."""
 
         def moved(block: slice) -> Floats:
@@ -109,4 +110,4 @@ class Stages:
 
         self.last_anchor = anchor
         self.anchor = from_blocks(moved, anchor.size, np.float64, self.problem.workers)
-        self._fill()
+        self._fill_term()

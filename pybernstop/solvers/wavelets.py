@@ -44,8 +44,8 @@ class WaveletBasis:
         self.shape = tuple(-(-n // unit) * unit if a in axes else 1 for a, n in enumerate(shape))
         self._options = {"wavelet": wavelet, "mode": "periodization", "axes": axes}
 
-    def _decomposed(self, image: Floats) -> tuple[Floats, Any, Any]:
-        """``pywt.wavedecn``, which cannot be kept from warning of its depth on small images."""
+    def _decompose(self, image: Floats) -> tuple[Floats, Any, Any]:
+        """The coefficients and their layout. ``pywt.wavedecn`` would warn on small images."""
         import pywt
 
         coarse, details = image.reshape(self.shape), []
@@ -57,10 +57,10 @@ class WaveletBasis:
 
     @cached_property
     def _layout(self) -> tuple[Any, Any]:
-        return self._decomposed(np.zeros(self.shape, np.float32))[1:]
+        return self._decompose(np.zeros(self.shape, np.float32))[1:]
 
     def analyse(self, image: Floats) -> Floats:
-        return self._decomposed(image)[0]
+        return self._decompose(image)[0]
 
     def synthesise(self, coefficients: Floats) -> Floats:
         import pywt

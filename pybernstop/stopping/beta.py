@@ -14,7 +14,7 @@ MIN_SHAPE, MAX_SHAPE = 1e-9, 1e12
 class Beta:
     """The Beta distribution, with density proportional to p^(α − 1) (1 − p)^(β − 1).
 
-    It says as much about a pixel as α detections in α + β trials would.
+    As a prior, it has the weight of α detections in α + β trials.
 
     Parameters
     ----------
@@ -58,9 +58,19 @@ class Beta:
         It bisects Chernoff's bound, P(p > x) ≤ (x / mean)^α ((1 − x) / (1 − mean))^β, since SciPy's
         exact inverse can return NaN far out in the tail.
 
+        Returns
+        -------
+        float
+            An upper bound on the quantile at 1 − `tail`.
+
         References
         ----------
         Chernoff (1952), Ann. Math. Statist. 23, 493. doi:10.1214/aoms/1177729330
+
+        Examples
+        --------
+        >>> round(Beta(2, 152).ceiling(0.001), 2)
+        0.08
         """
         mean = low = self.mean
         high = 1.0

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import as_number, as_whole, check_choice
 from pybernstop.stopping.beta import Beta, check_prior
 from pybernstop.stopping.induction import StoppingProblem
-from pybernstop.stopping.performance import OverPrior, OverScene, plausible_nodes
+from pybernstop.stopping.performance import OverPrior, OverScene, find_plausible_nodes
 from pybernstop.stopping.posterior import detection_chance
 from pybernstop.stopping.rule import LOSSES, MAX_DETECTION_COST, Rule
-from pybernstop.stopping.search import MET, meet_budget
+from pybernstop.stopping.search import BUDGET_RTOL, meet_budget
 from pybernstop.stopping.table import MAX_DEPTH, MAX_TRIALS, Table, as_timing
 
 
@@ -55,7 +55,7 @@ def design(
     background
         The probability of a detection without any signal.
     detection_cost
-        The further trials of the budget that each detection counts as.
+        The extra cost of each detection, in trials.
     min_trials, max_trials
         Bounds on every pixel's trials, latency included.
     check_every
@@ -64,7 +64,12 @@ def design(
         Trials that still happen, and are observed, after a decision to stop.
     randomize
         If false, the rule is deterministic and stays within the budget. It is no worse than fixed
-        dwell or than the nearest rule that some price gives.
+        dwell, nor than the costliest rule within the budget that any price λ gives.
+
+    Returns
+    -------
+    Rule
+        The rule, with the prior, the budget and the options that it was designed for.
 
     Raises
     ------
@@ -94,8 +99,8 @@ def design(
     background = as_number("background", background, below=1)
     detection_cost = as_number("detection_cost", detection_cost, below=MAX_DETECTION_COST)
     check_every, latency = as_timing(check_every, latency)
-    first, last = _decision_range(min_trials, max_trials, check_every, latency)
-    over = OverPrior(prior, background) if scene is None else OverScene("scene", scene, background)
+    first, last = _find_decision_range(min_trials, max_trials, check_every, latency)
+    truth = OverPrior(prior, background) if scene is None else OverScene("scene", scene, background)
     problem = StoppingProblem(
         prior,
         look_ahead=method == "optimal",
@@ -106,42 +111,42 @@ def design(
         last=last,
         check_every=check_every,
         latency=latency,
-        brightest=0.0 if scene is None else over.brightest,
+        brightest=0.0 if scene is None else truth.brightest,
     )
 
-    def as_rule(table: Table) -> Rule:
+    def make_rule(table: Table) -> Rule:
         return Rule(table, method, prior, budget, loss, background, detection_cost)
 
-    def spend(table: Table) -> float:
-        nodes = plausible_nodes(table, over)
+    def compute_cost(table: Table) -> float:
+        nodes = find_plausible_nodes(table, truth)
         costs = nodes.trials + detection_cost * nodes.counts
-        return float((over.probabilities(nodes) * costs).sum())
+        return float((truth.probabilities(nodes) * costs).sum())
 
-    def risk(rule: Rule) -> float:
+    def compute_risk(rule: Rule) -> float:
         errors = np.atleast_1d(rule.log_mse(scene) if problem.log_loss else rule.mse(scene))
-        return float(errors[np.isfinite(errors)].sum())  # no rule helps log p at p = 0
+        return float(errors[np.isfinite(errors)].sum())  # the error of log p is infinite at p = 0
 
-    trial_cost = 1 + detection_cost * detection_chance(over.mean_signal, background)
+    trial_cost = 1 + detection_cost * detection_chance(truth.mean_signal, background)
     least, most = (first + latency) * trial_cost, (last + latency) * trial_cost
-    if budget < least * (1 - MET):
+    if budget < least * (1 - BUDGET_RTOL):
         raise ValueError(
             f"budget {budget:g} is too small: min_trials, check_every and latency make every pixel "
             f"take {first + latency} trials, which cost {least:g}"
         )
-    if budget > most * (1 + MET):
+    if budget > most * (1 + BUDGET_RTOL):
         raise ValueError(
             f"budget {budget:g} cannot be spent: max_trials, check_every and latency let no pixel "
             f"take more than {last + latency} trials, which cost {most:g}"
         )
-    checks = math.floor((budget * (1 + 2 * MET) / trial_cost - latency) / check_every)
-    fixed = as_rule(Table.fixed(checks * check_every, check_every, latency))
-    if not least * (1 + MET) < budget < most * (1 - MET):
+    checks = math.floor((budget * (1 + 2 * BUDGET_RTOL) / trial_cost - latency) / check_every)
+    fixed = make_rule(Table.fixed(checks * check_every, check_every, latency))
+    if not least * (1 + BUDGET_RTOL) < budget < most * (1 - BUDGET_RTOL):
         return fixed
-    rule = as_rule(meet_budget(problem, spend, budget, randomize=randomize))
-    return rule if randomize else min(rule, fixed, key=risk)
+    rule = make_rule(meet_budget(problem, compute_cost, budget, randomize=randomize))
+    return rule if randomize else min(rule, fixed, key=compute_risk)
 
 
-def _decision_range(
+def _find_decision_range(
     min_trials: int, max_trials: int | None, check_every: int, latency: int
 ) -> tuple[int, int]:
     """The first and last trials at which a decision to stop keeps a pixel within its bounds."""

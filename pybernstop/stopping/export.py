@@ -14,7 +14,8 @@ from pybernstop._atomic import atomic_write
 from pybernstop._checks import Floats, Integers
 from pybernstop.stopping.table import Table
 
-ALWAYS = 2**31  # the level of a certain continuation; draws have 31 bits
+# A level is the probability of going on, times this. It is compared with a 31-bit random number.
+ALWAYS = 2**31
 _TEST_VECTORS = 32
 
 _HEADER = Template("""\
@@ -129,28 +130,32 @@ def write(path: str | os.PathLike[str], table: Table, description: str) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".h"):
         raise ValueError(f"cannot export to {path}: the name must end in .csv or .h")
-    text = _csv(table) if suffix == ".csv" else _header(table, Path(path).stem, description)
+    text = (
+        _format_csv(table)
+        if suffix == ".csv"
+        else _format_header(table, Path(path).stem, description)
+    )
     with atomic_write(path) as stream:
         stream.write(text.encode())
 
 
-def _levels(probability: Floats) -> Integers:
-    """Probabilities out of `ALWAYS`. Rounding never makes a randomised node certain."""
+def _scale_to_levels(probability: Floats) -> Integers:
+    """Probabilities times `ALWAYS`. Only 0 and 1 are rounded to 0 and to `ALWAYS`."""
     levels = np.clip(np.rint(probability * ALWAYS), probability > 0, ALWAYS - (probability < 1))
     return np.asarray(levels, dtype=np.int64)
 
 
-def _csv(table: Table) -> str:
-    entries = zip(table.counts, table.trials, _levels(table.probability), strict=True)
+def _format_csv(table: Table) -> str:
+    entries = zip(table.counts, table.trials, _scale_to_levels(table.probability), strict=True)
     lines = (f"{k},{m},{level},{table.check_every},{table.latency}\n" for k, m, level in entries)
     return "counts,from_trial,level,check_every,latency\n" + "".join(lines)
 
 
-def _header(table: Table, stem: str, description: str) -> str:
+def _format_header(table: Table, stem: str, description: str) -> str:
     name = "_".join(["bs", *re.findall("[a-z0-9]+", stem.lower())])
     max_trials = table.last_decision + table.latency
     random = table.probability % 1 > 0
-    vectors = _test_vectors(table, np.flatnonzero(random))
+    vectors = _choose_test_vectors(table, np.flatnonzero(random))
     return _HEADER.substitute(
         name=name,
         NAME=name.upper(),
@@ -165,29 +170,29 @@ def _header(table: Table, stem: str, description: str) -> str:
         trial_bits=max(max_trials.bit_length(), 1),
         row_bits=max(table.last_row.bit_length(), 1),
         entry_bits=table.counts.size.bit_length(),
-        trial_type=_unsigned_type(max_trials),
-        entry_type=_unsigned_type(table.counts.size),
-        row_starts=_array(table.row_starts),
-        trials=_array(table.trials),
-        levels=_array(_levels(table.probability)),
+        trial_type=_choose_unsigned_type(max_trials),
+        entry_type=_choose_unsigned_type(table.counts.size),
+        row_starts=_format_array(table.row_starts),
+        trials=_format_array(table.trials),
+        levels=_format_array(_scale_to_levels(table.probability)),
         vector_count=len(vectors),
         vectors="\n".join(f"    {{{k}u, {m}u, {level}u}}," for k, m, level in vectors),
     )
 
 
-def _test_vectors(table: Table, randomised: Integers) -> Integers:
-    """Nodes at and just before a spread of change points, randomised ones among them."""
+def _choose_test_vectors(table: Table, randomised: Integers) -> Integers:
+    """The nodes at and just before evenly spaced change points, and before randomised ones."""
     spread = np.linspace(0, table.counts.size - 1, _TEST_VECTORS).astype(np.int64)
     entries = np.concatenate([spread, randomised[:_TEST_VECTORS]])
     k = np.tile(np.minimum(table.counts[entries], table.last_decision), 2)
     m = np.maximum(np.append(table.trials[entries], table.trials[entries] - table.check_every), 0)
-    return np.unique(np.column_stack([k, m, _levels(table.lookup(k, m))]), axis=0)
+    return np.unique(np.column_stack([k, m, _scale_to_levels(table.lookup(k, m))]), axis=0)
 
 
-def _unsigned_type(largest: int) -> str:
+def _choose_unsigned_type(largest: int) -> str:
     return next(f"uint{bits}_t" for bits in (8, 16, 32, 64) if largest < 2**bits)
 
 
-def _array(values: Integers) -> str:
+def _format_array(values: Integers) -> str:
     text = ", ".join(f"{value}u" for value in values)
     return textwrap.fill(text, 100, initial_indent="    ", subsequent_indent="    ")

@@ -20,12 +20,12 @@ class Allocation(NamedTuple):
 
 
 def oracle_allocation(scene: ArrayLike, budget: float, *, background: float = 0.0) -> Allocation:
-    """The best split of the budget for someone who already knows the scene.
+    """The best split of the budget among the pixels, if the scene is known.
 
     Estimating a pixel without bias from m trials leaves a variance of at least σ²/m, where
-    σ² = c(1 − c)/(1 − background)² and c is the chance of a detection. The mean of that is least
-    for m ∝ σ, and is then (mean σ)²/budget. No stopping rule does better with unbiased
-    pixel-by-pixel estimates; a prior, or sharing between neighbours, can.
+    σ² = c(1 − c)/(1 − background)² and c is the probability of a detection. The mean variance is
+    least for m ∝ σ, and is then (mean σ)²/budget. No stopping rule does better with unbiased
+    pixel-by-pixel estimates. Estimates that use a prior, or average neighbours, can do better.
 
     Parameters
     ----------
@@ -35,6 +35,12 @@ def oracle_allocation(scene: ArrayLike, budget: float, *, background: float = 0.
         Mean trials a pixel.
     background
         The probability of a detection without any signal.
+
+    Returns
+    -------
+    Allocation
+        The fractional `trials` of each pixel, their mean squared error `mse`, and `fixed_mse`,
+        which is that of the same budget spent evenly.
 
     Examples
     --------

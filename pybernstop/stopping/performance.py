@@ -12,7 +12,7 @@ from pybernstop._checks import Floats, as_probabilities, mask_of
 from pybernstop._kernels import posterior as kernel
 from pybernstop.stopping.beta import Beta
 from pybernstop.stopping.collocation import Collocation
-from pybernstop.stopping.posterior import NodePosterior, detection_chance, most_counts
+from pybernstop.stopping.posterior import NodePosterior, bound_counts, detection_chance
 from pybernstop.stopping.table import MAX_DEPTH, StoppingNodes, Table
 
 Expectation: TypeAlias = "float | Floats"
@@ -33,6 +33,7 @@ class OverPrior:
         return weights / float(weights.sum())
 
     def mean(self, nodes: StoppingNodes, values: Floats) -> float:
+        """The expectation of a quantity that has these `values` at the nodes."""
         return float((self.probabilities(nodes) * values).sum())
 
     def bias(self, nodes: StoppingNodes, estimates: Floats) -> float:
@@ -73,10 +74,10 @@ class OverScene:
 
     def probabilities(self, nodes: StoppingNodes) -> Floats:
         """The probability of ending at each node, for a pixel picked at random."""
-        depth = _rounded_depth(nodes)
-        if depth not in self._mixtures:  # a design asks again for every rule that it tries
+        depth = _round_up_depth(nodes)
+        if depth not in self._mixtures:  # `design` evaluates many rules of about one depth
             points = Collocation(self.levels, self.background, depth)
-            self._mixtures[depth] = points.signal, points.weights(self._shares)
+            self._mixtures[depth] = points.signal, points.compute_weights(self._shares)
         signal, weights = self._mixtures[depth]
         mixed = np.maximum(
             self._sum_over_nodes(nodes, nodes.fraction, signal, weights, signal)[0], 0
@@ -84,25 +85,25 @@ class OverScene:
         return mixed / float(mixed.sum())
 
     def mean(self, nodes: StoppingNodes, values: Floats) -> Expectation:
-        return self._as_image(self._moments(nodes, values, np.zeros_like)[0])
+        return self._as_image(self._compute_moments(nodes, values, np.zeros_like)[0])
 
     def bias(self, nodes: StoppingNodes, estimates: Floats) -> Expectation:
-        return self._as_image(self._moments(nodes, estimates, np.asarray)[0])
+        return self._as_image(self._compute_moments(nodes, estimates, np.asarray)[0])
 
     def squared_error(self, nodes: StoppingNodes, estimates: Floats) -> Expectation:
-        return self._as_image(np.maximum(self._moments(nodes, estimates, np.asarray)[1], 0))
+        return self._as_image(np.maximum(self._compute_moments(nodes, estimates, np.asarray)[1], 0))
 
     def log_error(self, nodes: StoppingNodes, log_estimates: Floats) -> Expectation:
-        # log p is not smooth at 0, so it is brought in only after the interpolation.
-        first, second = self._moments(nodes, log_estimates, np.zeros_like)
+        # log p is not smooth at 0, so it is subtracted only after the interpolation.
+        first, second = self._compute_moments(nodes, log_estimates, np.zeros_like)
         with np.errstate(divide="ignore"):
             return self._as_image(second - first**2 + (first - np.log(self.levels)) ** 2)
 
-    def _moments(
+    def _compute_moments(
         self, nodes: StoppingNodes, values: Floats, centre: Callable[[Floats], Floats]
     ) -> list[Floats]:
         """At each level, the mean of value − centre(level), and of its square."""
-        points = Collocation(self.levels, self.background, _rounded_depth(nodes))
+        points = Collocation(self.levels, self.background, _round_up_depth(nodes))
         signal = points.signal
         sums = self._sum_over_nodes(nodes, values, signal, np.zeros_like(signal), centre(signal))[1]
         return [points.interpolate(sums[:, power] / sums[:, 0]) for power in (1, 2)]
@@ -110,6 +111,11 @@ class OverScene:
     def _sum_over_nodes(
         self, nodes: StoppingNodes, values: Floats, signal: Floats, weights: Floats, centres: Floats
     ) -> tuple[Floats, Floats]:
+        """Sum the probability of ending at a node under a signal, over signals and over nodes.
+
+        The first result is, for each node, the sum over the signals with their `weights`. The
+        second is, for each signal, the moments 0, 1 and 2 of value − centre over the nodes.
+        """
         mixed, sums = np.empty(values.size), np.zeros((signal.size, 3))
         chances = detection_chance(signal, self.background)
         kernel.sum_over_nodes(*nodes, values, chances, weights, centres, mixed, sums)
@@ -121,12 +127,12 @@ class OverScene:
         return image if image.ndim else float(image)
 
 
-def plausible_nodes(table: Table, over: OverPrior | OverScene) -> StoppingNodes:
-    """The stopping nodes, less those with more counts than the brightest signal ever gives."""
+def find_plausible_nodes(table: Table, over: OverPrior | OverScene) -> StoppingNodes:
+    """The stopping nodes, without those whose counts are too many even for the brightest signal."""
     chance = detection_chance(over.brightest, over.background)
-    top_row = most_counts(min(table.last_decision, MAX_DEPTH), chance, _NEGLIGIBLE)
+    top_row = bound_counts(min(table.last_decision, MAX_DEPTH), chance, _NEGLIGIBLE)
     return table.stopping_nodes(int(top_row))
 
 
-def _rounded_depth(nodes: StoppingNodes) -> int:
+def _round_up_depth(nodes: StoppingNodes) -> int:
     return 1 << int(nodes.trials[-1]).bit_length()

@@ -1,4 +1,4 @@
-"""What k detections in m trials say about the signal, with or without a background."""
+"""The posterior of the signal after k detections in m trials, with or without a background."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ def detection_chance(signal: Signal, background: Signal | float) -> Signal:
     return background + (1 - background) * signal
 
 
-def most_counts(trials: Signal, chance: float, tail: float) -> Floats:
-    """Counts that are exceeded with probability below `tail`, by Bernstein's inequality."""
+def bound_counts(trials: Signal, chance: float, tail: float) -> Floats:
+    """A count that is exceeded with probability below `tail`, by Bernstein's inequality."""
     expected, exponent = trials * chance, -math.log(tail)
     return np.asarray(np.minimum(trials, expected + np.sqrt(2 * exponent * expected) + exponent))
 
@@ -41,7 +41,8 @@ def as_background(background: ArrayLike, shape: tuple[int, ...]) -> Floats:
 class NodePosterior:
     """The posterior at nodes of the trellis, given as flat arrays.
 
-    With a background, nodes that are sorted by trials and then by counts share their work.
+    With a background, a recurrence runs over the counts. It runs only once for each column if the
+    nodes are sorted by trials and then by counts.
     """
 
     prior: Beta
@@ -88,6 +89,7 @@ class NodePosterior:
 
     @cached_property
     def _with_background(self) -> list[Floats]:
+        """The mean, the variance, and the terms that `mean_log` and `log_evidence` add."""
         background = np.full(self.counts.size, self.background)
         column_ends = (np.diff(self.trials, append=-1) != 0) | (np.diff(background, append=-1) != 0)
         if self.counts[column_ends].sum(dtype=float) > MAX_STEPS:

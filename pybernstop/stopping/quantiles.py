@@ -23,8 +23,8 @@ def posterior_quantile(posterior: NodePosterior, level: float) -> Floats:
     if not np.any(posterior.background):
         return betaincinv(prior.alpha + counts, misses, level)
 
-    # If j of the k detections are put down to the signal, it is Beta(α + j, β + m − k). Only the
-    # j within many standard deviations of their mean carry any weight.
+    # If j of the k detections came from the signal, its posterior is Beta(α + j, β + m − k). The
+    # mixture over j needs only the j within 12 standard deviations of their mean.
     background = np.maximum(np.broadcast_to(posterior.background, counts.shape), 1e-300)
     centre = counts * (1 - background / detection_chance(mean, background))
     half_width = 12 * np.sqrt(counts) + 30
@@ -34,13 +34,13 @@ def posterior_quantile(posterior: NodePosterior, level: float) -> Floats:
     columns: tuple[NDArray[Any], ...] = (counts, misses, background, least, terms, mean)
     return np.concatenate(
         [
-            _mixture_quantile(prior.alpha, level, *(column[batch] for column in columns))
+            _find_mixture_quantile(prior.alpha, level, *(column[batch] for column in columns))
             for batch in np.split(np.arange(counts.size), batches)
         ]
     )
 
 
-def _mixture_quantile(
+def _find_mixture_quantile(
     alpha: float,
     level: float,
     counts: Integers,
@@ -65,19 +65,19 @@ def _mixture_quantile(
 
     low, high = np.full(counts.size, _LOG_TINY), np.zeros(counts.size)
     x = np.log(guess)
-    unsettled = np.ones(counts.size, dtype=bool)
+    unconverged = np.ones(counts.size, dtype=bool)
     for _ in range(200):
-        live = np.flatnonzero(unsettled[node])
-        owner, p = node[live], np.exp(x[node[live]])
+        active = np.flatnonzero(unconverged[node])
+        owner, p = node[active], np.exp(x[node[active]])
         with np.errstate(all="ignore"):  # a step that is not finite falls back to bisection
-            density = np.exp(a[live] * x[owner] + xlog1py(b[live] - 1, -p) - log_norm[live])
-            below = np.bincount(owner, weight[live] * betainc(a[live], b[live], p), x.size)
-            slope = np.bincount(owner, weight[live] * density, x.size)
+            density = np.exp(a[active] * x[owner] + xlog1py(b[active] - 1, -p) - log_norm[active])
+            below = np.bincount(owner, weight[active] * betainc(a[active], b[active], p), x.size)
+            slope = np.bincount(owner, weight[active] * density, x.size)
             newton = x - np.log(below / level) * below / slope
         low, high = np.where(below < level, x, low), np.where(below < level, high, x)
         step = np.where((low <= newton) & (newton <= high), newton, (low + high) / 2) - x
-        x += np.where(unsettled, step, 0)
-        unsettled &= np.abs(step) > 1e-11
-        if not unsettled.any():
+        x += np.where(unconverged, step, 0)
+        unconverged &= np.abs(step) > 1e-11
+        if not unconverged.any():
             break
     return np.exp(x)

@@ -61,7 +61,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         if not isinstance(column, list) or not set(map(type, column)) <= {int, float}:
             raise ValueError(f"{name} must be a list of numbers")
     return {
-        "table": Table.checked(*(document[name] for name in _COLUMNS + _TIMING)),
+        "table": Table.from_user_input(*(document[name] for name in _COLUMNS + _TIMING)),
         "prior": None if prior is None else Beta(*prior),
         **{name: document[name] for name in _PLAIN},
     }

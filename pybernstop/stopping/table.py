@@ -1,4 +1,4 @@
-"""The compact form of a stopping rule: where, in each row of the trellis, its answer changes."""
+"""The compact form of a stopping rule: the points in each row at which its decision changes."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ class Table:
     """Change points: from `trials` on, the row of `counts` continues with `probability`.
 
     The read-only columns are sorted by counts and then by trials. Every row starts at trial 0 and
-    ends with probability 0, and the last row serves every larger count. Decisions fall on multiples
-    of `check_every`, and `latency` more trials follow a decision to stop.
+    ends with probability 0, and the last row also applies to every larger count. Decisions fall on
+    multiples of `check_every`, and `latency` more trials follow a decision to stop.
     """
 
     counts: Integers
@@ -70,7 +70,7 @@ class Table:
         return hash(self._identity)
 
     @classmethod
-    def checked(
+    def from_user_input(
         cls,
         counts: ArrayLike,
         trials: ArrayLike,
@@ -78,7 +78,7 @@ class Table:
         check_every: int = 1,
         latency: int = 0,
     ) -> Table:
-        """A table from change points that a user or a file gave."""
+        """A table from the change points of a user or a file, which are checked first."""
         check_every, latency = as_timing(check_every, latency)
         k, m = as_counts("counts", counts), as_counts("trials", trials)
         q = as_probabilities("probability", probability)
@@ -92,10 +92,12 @@ class Table:
         require("trials", m, in_order, "rising from 0 in each row")
         ends = np.append(step[1:] == 1, True)
         require("probability", q, ~ends | (q == 0), "0 at the end of a row, or the rule is endless")
-        return cls.tidy(k, m, q + 0.0, check_every, latency)  # adding 0 turns −0 into 0
+        return cls.from_change_points(
+            k, m, q + 0.0, check_every, latency
+        )  # adding 0 turns −0 into 0
 
     @classmethod
-    def tidy(
+    def from_change_points(
         cls, k: Integers, m: Integers, q: Floats, check_every: int = 1, latency: int = 0
     ) -> Table:
         """A table from valid change points in any order, without the redundant ones."""
@@ -116,7 +118,9 @@ class Table:
         m = np.array([0, checks, checks + 1], dtype=np.int64) * check_every
         q = np.array([1.0, rest, 0.0])
         used = slice(0 if checks else 1, None)
-        return cls.tidy(np.zeros_like(m[used]), m[used], q[used], check_every, latency)
+        return cls.from_change_points(
+            np.zeros_like(m[used]), m[used], q[used], check_every, latency
+        )
 
     @property
     def last_row(self) -> int:
@@ -129,12 +133,12 @@ class Table:
 
     @cached_property
     def row_starts(self) -> Integers:
-        """Row k owns the entries from ``row_starts[k]`` up to ``row_starts[k + 1]``."""
+        """Row k has the entries from ``row_starts[k]`` up to ``row_starts[k + 1]``."""
         return np.searchsorted(self.counts, np.arange(self.last_row + 2)).astype(np.int64)
 
     @cached_property
     def boundary(self) -> Integers:
-        """Each row's first stop, or −1 where that is randomised."""
+        """The trial at which each row first stops, or −1 where that stop is randomised."""
         first = self.row_starts[:-1] + (self.probability[self.row_starts[:-1]] == 1)
         return np.where(self.probability[first] == 0, self.trials[first], -1)
 
@@ -143,7 +147,7 @@ class Table:
         keys = np.minimum(counts, self.last_row) << _ROW_SHIFT | np.minimum(trials, MAX_TRIALS)
         return np.asarray(self.probability[np.searchsorted(self._keys, keys, side="right") - 1])
 
-    def aligned_with(self, other: Table) -> tuple[Integers, Integers]:
+    def merge_change_points(self, other: Table) -> tuple[Integers, Integers]:
         """The sorted counts and trials at which either table changes, over the rows of both."""
         rows = max(self.last_row, other.last_row)
         keys = [self._keys, other._keys]

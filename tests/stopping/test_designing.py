@@ -197,7 +197,7 @@ def test_ignoring_improbable_rows_costs_nothing(monkeypatch, prior, options):
     monkeypatch.setattr(induction, "WHOLE_DEPTH", 0)
     capped = bs.design(prior, 100, max_trials=1500, **options)
     monkeypatch.setattr(
-        StoppingProblem, "_extent", lambda self, price: Extent(self.last, self.last)
+        StoppingProblem, "_choose_extent", lambda self, price: Extent(self.last, self.last)
     )
     whole = bs.design(prior, 100, max_trials=1500, **options)
     assert risk(capped) == pytest.approx(risk(whole), rel=1e-10)
