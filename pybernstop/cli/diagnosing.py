@@ -13,13 +13,13 @@ from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.forward_model import optics_options, take_psf
 from pybernstop.cli.parameters import (
     Source,
-    background_of,
-    counts_and_trials,
+    choose_background,
     loaded,
     noise_options,
     number_or_auto,
     number_or_source,
     options_of,
+    read_counts_and_trials,
     signal_axes,
     source,
     with_names,
@@ -56,8 +56,8 @@ def diagnose(counts: Source, trials: float | Source | None, **options: Any) -> O
       pybernstop diagnose movie.tif --plot noise.png
       pybernstop diagnose frame.tif --psf bead.tif -o mask.tif
     """
-    found, pulses = counts_and_trials(counts, trials, lazy=True)
-    options["background"] = background_of(found, options["background"])
+    found, pulses = read_counts_and_trials(counts, trials, lazy=True)
+    options["background"] = choose_background(found, options["background"])
     psf, _ = take_psf(options, found)
     options = with_noise(loaded(options, found)) | {"psf": psf}
     options["axes"] = signal_axes(found, options["axes"], volume=wants_volume(psf, "auto"))

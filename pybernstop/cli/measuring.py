@@ -12,8 +12,7 @@ from pybernstop import plots
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.parameters import (
     Source,
-    background_of,
-    counts_and_trials,
+    choose_background,
     loaded,
     name_unit,
     noise_options,
@@ -21,6 +20,7 @@ from pybernstop.cli.parameters import (
     number_or_source,
     option,
     options_of,
+    read_counts_and_trials,
     source,
     with_names,
     with_noise,
@@ -60,8 +60,8 @@ def measure(
       pybernstop measure movie.tif RoiSet.zip -o table.csv
       pybernstop measure frame.tif cells.tif --gain 2.2 --offset 100 --read 3 --photons -o table.csv
     """
-    found, pulses = counts_and_trials(counts, trials)
-    options["background"] = background_of(found, options["background"])
+    found, pulses = read_counts_and_trials(counts, trials)
+    options["background"] = choose_background(found, options["background"])
     values, (layers, names) = with_names(found), load_labels(labels, found)
     unit = name_unit(pulses, options["photons"])
     options = with_noise(loaded(options, found))

@@ -131,7 +131,7 @@ def loaded(options: dict[str, Any], counts: Measurement | None = None) -> dict[s
     }
 
 
-def counts_and_trials(
+def read_counts_and_trials(
     counts: Source, trials: float | Source | None, *, required: bool = False, lazy: bool = False
 ) -> tuple[Measurement, Any]:
     """What the file of counts holds, and the trials: those given, or else its own."""
@@ -149,7 +149,7 @@ def counts_and_trials(
     return found, found.trials if trials is None else trials
 
 
-def background_of(found: Measurement, given: Any) -> Any:
+def choose_background(found: Measurement, given: Any) -> Any:
     """The --background that the user gave, or else the one that the file of counts keeps."""
     context = click.get_current_context()
     origin = context.get_parameter_source("background")

@@ -14,9 +14,9 @@ from pybernstop._atomic import atomic_write
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.parameters import (
     Source,
-    background_of,
-    counts_and_trials,
+    choose_background,
     option,
+    read_counts_and_trials,
     source,
     whole_numbers,
 )
@@ -48,8 +48,8 @@ def plan(pilot: Source, trials: float | Source | None, **options: Any) -> Outcom
       pybernstop plan pilot.ptu --target 0.05
       pybernstop plan pilot.tif --trials 200 --detection-cost 30 --json
     """
-    counts, pulses = counts_and_trials(pilot, trials, required=True)
-    options["background"] = float(np.mean(background_of(counts, options["background"])))
+    counts, pulses = read_counts_and_trials(pilot, trials, required=True)
+    options["background"] = float(np.mean(choose_background(counts, options["background"])))
     sides = options.pop("block")
     block = sides if len(sides) > 1 else sides[0]
     forecast = bs.plan(counts.values, pulses, block=block, progress=True, **options)

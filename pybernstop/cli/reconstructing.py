@@ -18,8 +18,7 @@ from pybernstop.cli.parameters import (
     SETTINGS,
     Source,
     any_source,
-    background_of,
-    counts_and_trials,
+    choose_background,
     loaded,
     name_unit,
     noise_options,
@@ -27,6 +26,7 @@ from pybernstop.cli.parameters import (
     number_or_source,
     option,
     options_of,
+    read_counts_and_trials,
     signal_axes,
     source,
     target,
@@ -104,13 +104,13 @@ def reconstruct(
       pybernstop reconstruct stack.tif --na 1.4 --wavelength 0.52 --pinhole 1 -o image.tif
       pybernstop reconstruct volume.tif --axes ZYX --method tv --weight 0.5 -o image.tif
     """
-    found, pulses = counts_and_trials(counts, trials, lazy=options["operator"] is None)
+    found, pulses = read_counts_and_trials(counts, trials, lazy=options["operator"] is None)
     if scheduler and options["operator"] is not None:
         raise ValueError("an operator cannot be shared out over a cluster: leave out --scheduler")
     if scheduler:
         da = import_extra("dask.array", "dask", "--scheduler")
         found = replace(found, values=da.asarray(found.values))
-    options["background"] = background_of(found, options["background"])
+    options["background"] = choose_background(found, options["background"])
     psf, remark = take_psf(options, found)
     if not (same_grid := options["operator"] is None):
         options["operator"] = load_operator(options["operator"])

@@ -15,11 +15,11 @@ from pybernstop import plots
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.parameters import (
     Source,
-    background_of,
-    counts_and_trials,
+    choose_background,
     loaded,
     option,
     options_of,
+    read_counts_and_trials,
     source,
 )
 
@@ -63,8 +63,8 @@ def design(
     if prior and not pilot and trials is None:
         assumed = bs.Beta(*prior)
     elif pilot and not prior:
-        counts, pulses = counts_and_trials(pilot, trials, required=True)
-        options["background"] = float(np.mean(background_of(counts, options["background"])))
+        counts, pulses = read_counts_and_trials(pilot, trials, required=True)
+        options["background"] = float(np.mean(choose_background(counts, options["background"])))
         assumed = bs.fit_prior(counts.values, pulses, background=options["background"])
     else:
         raise click.UsageError("give either --prior, or --pilot with any --trials")
