@@ -1,5 +1,6 @@
 """Lifetime and depth, against the usual filters at their best settings."""
 
+import itertools
 import time
 import tracemalloc
 
@@ -117,6 +118,58 @@ def lifetimes():
         target(f"worst, with {background} background photons", abs(errors).max(), at_most=3)
 
 
+def repeats():
+    """Scatter of a bright region's lifetime in ten subsets of real photons, over shot noise"""
+    rng = np.random.default_rng(0)
+    for name in "lifetime/receptacle.sdt", "pulses/plant.ptu":
+        if (path := measured(name)) is None:
+            continue
+        scan = bs.read(path, "histograms")
+        photons = ndimage.gaussian_filter(scan.values.sum(-1, float), 2)
+        bright = photons > np.percentile(photons, 95)
+        summed, where = scan.values[bright].sum(0), np.nonzero(scan.values)
+        delays = (np.arange(len(summed)) - summed.argmax() + 8) % len(summed) / len(summed)
+        noise = scan.period * np.sqrt(10 * np.cov(delays, fweights=summed) / summed.sum())
+        subsets = np.zeros((10, *scan.values.shape), np.uint8)
+        subsets[:, *where] = rng.multinomial(scan.values[where], [0.1] * 10).T
+        for kind, most, parts in ("apart", 4, subsets), ("as a stack", 2, [subsets]):
+            found = [bs.lifetime(part, period=scan.period, labels=1 * bright) for part in parts]
+            means = {
+                "region": np.ravel([each.regions.mean for each in found]),
+                "map": np.ravel([each.lifetime[..., bright].mean(-1) for each in found]),
+            }
+            for source, values in means.items():
+                title = f"{path.name}, {kind}, {source}: {values.mean():.3f} ns, noise {noise:.4f}"
+                target(title, values.std(ddof=1) / noise, at_most=most)
+
+
+def coverage():
+    """How often two errors cover the truth, on 48×48 pixels with nine regions"""
+    labels, rng = (
+        1 + np.arange(48)[:, None] // 16 * 3 + np.arange(48) // 16,
+        np.random.default_rng(0),
+    )
+    mixtures = {0.5: 0.5, 3: 0.5}, {0.4: 0.8, 2.5: 0.2}, {1: 0.7, 3.5: 0.3}, {1: 0.5, 4: 0.5}
+    for kind, samples in ("dyes", [{tau: 1} for tau in (0.3, 1, 3, 5)]), ("mixtures", mixtures):
+        scores = []
+        for mixture, photons, background in itertools.product(samples, (5, 30, 200), (0, 0.1)):
+            truth = sum(tau * share for tau, share in mixture.items())
+            mean = sum(share * decay(tau) for tau, share in mixture.items()) + background / BINS
+            counts = rng.poisson(photons * mean, (48, 48, BINS))
+            found = bs.lifetime(counts, period=PERIOD, labels=labels)
+            (low, high), regions = found.regions.interval(0.95), found.regions
+            scores.append(
+                [
+                    np.mean((low < truth) & (truth < high)),
+                    np.mean(abs(found.lifetime - truth) < 1.96 * found.error),
+                    regions.error.mean() / regions.mean.std(ddof=1),
+                ]
+            )
+        target(f"{kind}, regions", np.mean(scores, 0)[0], at_least=0.9)
+        target(f"{kind}, pixels", np.mean(scores, 0)[1], at_least=0.85)
+        print(f"  {kind}, a region's error over their scatter: {np.median(scores, 0)[2]:.1f}")
+
+
 def depth_maps():
     """Depth in metres and reflectance: three scenes of Middlebury's, and two made here."""
     maps = {}
@@ -172,6 +225,22 @@ def depths():
     target("least gain", np.min(gains), at_least=3)
 
 
+def daylight():
+    """The fraction of depths over 3 bins off, at 5 ambient photons a pulse and 1,000 pulses"""
+    art, grey = depth_maps().get("art", depth_maps()["ball"])
+    scenes = {
+        "two walls": (np.where(np.arange(32) < 16, 60, 190) * np.ones((32, 1)), 1),
+        "a scene": (20 + (art - art.min()) / BIN_WIDTH, (grey / grey.mean())[..., None]),
+    }
+    for (name, (truth, shade)), signal in itertools.product(scenes.items(), (0.05, 0.3)):
+        rate = signal * shade * stats.norm.pdf(np.arange(256), truth[..., None], PULSE) + 5 / 256
+        first = -np.diff(np.exp(-rate.cumsum(-1)), prepend=1, append=0)
+        counts = np.random.default_rng(0).multinomial(1000, first)[..., :-1]
+        found = bs.depth(counts, pulse=PULSE, trials=1000).depth
+        wrong = 1 - np.mean(abs(found - truth) < 3)
+        target(f"{name}, {signal} signal photons a pulse", wrong, at_most=0.02)
+
+
 def cost():
     """Seconds on one thread, and further memory as a multiple of the histograms'"""
     distance, grey = depth_maps()["ball"]
@@ -196,4 +265,4 @@ def cost():
 
 
 if __name__ == "__main__":
-    run(__doc__, phasors, lifetimes, depths, cost)
+    run(__doc__, phasors, lifetimes, repeats, coverage, depths, daylight, cost)

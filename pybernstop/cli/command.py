@@ -174,7 +174,7 @@ class Command(click.Command):
             paths["plot"] = paths.pop("output") / self.figure
         if paths:
             paths["record"] = Path(f"{paths.get('output') or paths['plot']}.settings.json")
-        suffixes = {"plot": FIGURES, "record": (".json",)}
+        suffixes = {"plot": FIGURES, "table": (".csv",), "record": (".json",)}
         return {name: (path, suffixes.get(name, self.writes)) for name, path in paths.items()}
 
     def _call_function(self, settings: dict[str, Any], label: str) -> tuple[Outcome, list[str]]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +17,30 @@ from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.parameters import (
     Source,
     any_source,
-    loaded,
+    matched,
     number_or_source,
     option,
     source,
     target,
     with_names,
 )
+from pybernstop.cli.table import format_table, join_regions, load_labels
+from pybernstop.files.tables import tabulate_regions, write_table
 from pybernstop.files.writing import SUFFIXES
-from pybernstop.timing.histograms import percentiles
+from pybernstop.inputs.labels import match_labels
+from pybernstop.inputs.preparation import prepare
+from pybernstop.timing.histograms import find_percentiles
 
 _METRES_PER_NS = 0.299792458 / 2  # there and back
 _axis = option(
     "axis", int, "The axis of time. By default the one that the file names, or the last."
 )
+_trials = option(
+    "trials",
+    number_or_source,
+    "Pulses for each pixel, if each gives at most one photon. By default, those in the file.",
+)
+_efficiency = option("efficiency", source, "The relative width of each bin.")
 
 
 @click.command(cls=Command, writes=SUFFIXES, each="histograms")
@@ -38,93 +48,166 @@ _axis = option(
 @option("period", float, "The time between pulses, in ns. By default the file's.")
 @option("bin_width", float, "In ns. By default the file's, or else the period over the bins.")
 @option("response", source, "The measured instrument response. By default a Gaussian is fitted.")
+@option("reference", float, "The lifetime, in ns, of the dye that gave the response.", 0.0)
+@_trials
+@_efficiency
+@option("labels", source, "1, 2, ... in the regions and 0 elsewhere, or ImageJ's ROIs.")
+@option("table", target, "Also write each region's mean lifetime to this .csv file.")
+@option("level", float, "The confidence level of the regions' intervals.", 0.95)
+@option("error", target, "Also write the lifetime's standard error to this file.")
 @option("intensity", target, "Also write the photons in each pixel to this file.")
 @option("real", target, "Also write the phasor's G, not calibrated, to this file.")
 @option("imag", target, "Also write the phasor's S to this file.")
 @_axis
 @option("workers")
-def lifetime(histograms: Source, axis: int | None, **options: Any) -> Outcome:
+def lifetime(
+    histograms: Source, labels: Source | None, table: Path | None, level: float, **options: Any
+) -> Outcome:
     """Find the mean fluorescence lifetime, in ns, from HISTOGRAMS of arrival times.
 
     \b
     Examples:
       pybernstop lifetime scan.ptu -o tau.tif --plot tau.png
+      pybernstop lifetime scan.sdt -o tau.tif --labels RoiSet.zip --table cells.csv
       pybernstop lifetime decays.npy --period 12.5 -o tau.tif --real g.tif --imag s.tif
     """
-    found, step = _read(histograms, axis)
-    further = {name: options.pop(name) for name in ("intensity", "real", "imag")}
+    if table and not labels:
+        raise click.UsageError("--table has a row for each region: give --labels")
+    found, pixels, step = _read(histograms, options)
+    further = {name: options.pop(name) for name in ("error", "intensity", "real", "imag")}
     own = {"period": found.period, "bin_width": step}
     options |= {name: value for name, value in own.items() if options[name] is None}
     if options["period"] is None:
         raise ValueError(f"{histograms.path} does not say what the period is: give --period")
-    result = bs.lifetime(with_names(found), **loaded(options))
-    return _outcome(result, ("lifetime", "intensity"), "ns", found, further, plots.plot_lifetime)
+    step = options["bin_width"] or options["period"] / found.values.shape[-1]
+    options |= {name: _read_curve(options[name], step) for name in ("response", "efficiency")}
+    layers, names = load_labels(labels, pixels) if labels else ([None], [])
+    results = [bs.lifetime(with_names(found), labels=x, progress=True, **options) for x in layers]
+    outcome = _describe(results[0], "intensity", ("ns", "pixel"), pixels, further)
+    if not labels:
+        return outcome
+
+    regions, image = join_regions([x.regions for x in results if x.regions]), with_names(pixels)
+    outer_letters = prepare(image, match_labels(layers[0], image)[1]).stack.outer_letters
+    rows = tabulate_regions(regions, level, outer_letters, found.calibration, names)
+
+    def save(output: Path) -> None:
+        assert outcome.save is not None
+        outcome.save(output)
+        if table:
+            write_table(table, rows)
+
+    text = f"{outcome.text}\n{format_table(rows)}\nIn ns, with {100 * level:g}% intervals"
+    summary = {**outcome.summary, "level": level, "regions": rows}
+    return replace(outcome, summary=summary, text=text, save=save)
 
 
 @click.command(cls=Command, writes=SUFFIXES, each="histograms")
 @click.argument("histograms", type=any_source, nargs=-1, required=True)
 @option("pulse", number_or_source, "A Gaussian pulse's sigma in bins, or its measured shape.")
 @option("bin_width", float, "In metres. By default from the file, or else depth is in bins.")
+@_trials
+@_efficiency
+@option("error", target, "Also write the depth's standard error to this file.")
 @option("signal", target, "Also write the photons that each surface returns to this file.")
 @_axis
 @option("workers")
-def depth(histograms: Source, axis: int | None, signal: Path | None, **options: Any) -> Outcome:
+def depth(histograms: Source, **options: Any) -> Outcome:
     """Find the depth, NaN where there is no surface, from a lidar's HISTOGRAMS.
 
     \b
     Examples:
       pybernstop depth scan.ptu --pulse 1.7 -o depth.tif --plot depth.png
-      pybernstop depth returns.npy --pulse pulse.csv --bin-width 0.012 -o depth.tif
+      pybernstop depth returns.npy --pulse pulse.csv --bin-width 0.012 --trials 1000 -o depth.tif
     """
     if options["pulse"] is None:
         raise click.UsageError("give --pulse: a sigma in bins, or a file with the pulse's shape")
-    found, step = _read(histograms, axis)
+    found, pixels, step = _read(histograms, options)
+    further = {name: options.pop(name) for name in ("error", "signal")}
     unit = "bins" if step is None and options["bin_width"] is None else "m"
     if options["bin_width"] is None:
         options["bin_width"] = 1.0 if step is None else step * _METRES_PER_NS
-    result = bs.depth(with_names(found), progress=True, **loaded(options))
-    return _outcome(result, ("depth", "signal"), unit, found, {"signal": signal}, plots.plot_depth)
+    step = None if unit == "bins" else options["bin_width"] / _METRES_PER_NS
+    options |= {name: _read_curve(options[name], step) for name in ("pulse", "efficiency")}
+    result = bs.depth(with_names(found), progress=True, **options)
+    units = unit, "pixel" if options["trials"] is None else "pulse"
+    return _describe(result, "signal", units, pixels, further)
 
 
-def _read(histograms: Source, axis: int | None) -> tuple[bs.Measurement, float | None]:
-    """The histograms, with time last, and the width of a bin in ns if the file gives it."""
+def _read(
+    histograms: Source, options: dict[str, Any]
+) -> tuple[bs.Measurement, bs.Measurement, float | None]:
+    """The histograms with time last, their first bin, and a bin's width in ns if the file has it.
+
+    The `options` lose their axis, and their trials are loaded.
+    """
     found = replace(histograms, name=histograms.name or "histograms").read()
-    calibration = found.calibration
+    calibration, axis = found.calibration, options.pop("axis")
     axis = calibration.axes.find("H") if axis is None else axis
     values = np.moveaxis(found.values, axis, -1)
     others = "".join(a for i, a in enumerate(calibration.axes) if i != axis % values.ndim)
     # A stack's names and pixel size hold only if time was not what the file calls Y or X.
     fits = "H" in calibration.axes or {"Y", "X"} <= set(others)
     calibration = replace(calibration, axes=others + "H") if fits else bs.Calibration()
+    pixels = replace(found, values=values[..., 0], calibration=calibration.without("H"))
+    if isinstance(trials := options["trials"], Source):
+        given = trials.read()
+        options["trials"] = matched(given, pixels) if given.trials is None else given.trials
+    elif trials is None and getattr(found.trials, "shape", ()) in ((), pixels.values.shape):
+        options["trials"] = found.trials  # but trials for each bin would mean another detector
     step = calibration.steps.get("H", [None])[0]
-    return replace(found, values=values, calibration=calibration), step
+    return replace(found, values=values, calibration=calibration), pixels, step
 
 
-def _outcome(
+def _read_curve(given: Source | float | None, step: float | None) -> Any:
+    """A file's histogram, summed over any pixels, and brought to bins of `step` ns."""
+    if not isinstance(given, Source):
+        return given
+    found = replace(given, name=given.name or "histograms").read()
+    axes, own = found.calibration.axes, found.calibration.steps.get("H", [step])[0]
+    pixels = tuple(axis for axis, letter in enumerate(axes) if letter in "YX" and "H" in axes)
+    curve = found.values.sum(pixels, float).squeeze()
+    if not (step and own) or curve.ndim != 1 or abs(own / step - 1) * len(curve) < 0.5:
+        return curve
+    edges = np.arange(0, len(curve) + step / own / 2, step / own)
+    return np.diff(np.interp(edges, np.arange(len(curve) + 1), np.r_[0, curve.cumsum()]))
+
+
+def _describe(
     result: bs.Lifetime | bs.Depth,
-    names: tuple[str, str],
-    unit: str,
-    found: bs.Measurement,
+    brightness: str,
+    units: tuple[str, str],
+    pixels: bs.Measurement,
     further: dict[str, Path | None],
-    plot: Callable[..., object],
 ) -> Outcome:
-    """The outcome for a result's map of times and its map of photons, which have these `names`."""
-    values, photons = (getattr(result, name) for name in names)
-    low, median, high = percentiles(values, photons, [5, 50, 95])
+    """The outcome for a result whose map of photons is called `brightness`.
+
+    The `units` are that of the main map, and what the photons are counted for.
+    """
+    name, (unit, each) = type(result).__name__.lower(), units
+    values, photons = getattr(result, name), getattr(result, brightness)
+    low, median, high = find_percentiles(values, photons, [5, 50, 95])
     share = np.isfinite(values).mean()
     if not share:
-        warn(f"the histograms show no {names[0]}: is time on --axis?")
-    summary = {"shape": values.shape, "unit": unit, names[1]: photons.mean(), "found": share}
-    summary[names[0]] = {"5%": low, "median": median, "95%": high}
+        warn(f"the histograms show no {name}: is time on --axis?")
+    summary = {"shape": values.shape, "unit": unit, brightness: photons.mean(), "found": share}
+    summary[name] = {"5%": low, "median": median, "95%": high}
     text = (
-        f"Shape {values.shape}; {names[1]} {photons.mean():.3g} photons a pixel; {names[0]} in "
+        f"Shape {values.shape}; {brightness} {photons.mean():.3g} photons a {each}; {name} in "
         f"{share:.0%} of the pixels\nMedian {median:.4g} {unit}; 90% of the photons from {low:.4g} "
         f"to {high:.4g}"
     )
 
     def save(output: Path) -> None:
-        for name, path in {names[0]: output, **further}.items():
+        for field, path in {name: output, **further}.items():
             if path is not None:
-                bs.write(path, getattr(result, name), like=found.calibration.without("H"))
+                bs.write(path, getattr(result, field), like=pixels.calibration)
 
-    return Outcome(summary, text, save, lambda axs: plot(result, unit=unit, axs=axs), (1, 2))
+    # The plots find the image's axes by their names.
+    named = {
+        field: with_names(replace(pixels, values=x))
+        for field, x in vars(result).items()
+        if field not in ("instrument", "regions")
+    }
+    plot = partial(getattr(plots, f"plot_{name}"), replace(result, **named), unit=unit)
+    return Outcome(summary, text, save, lambda axs: plot(axs=axs), (1, 2))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from pybernstop._checks import Booleans, as_real, mask_of, require
+from pybernstop._checks import Floats, as_counts_and_trials, as_finite, as_real, mask_of, require
 from pybernstop.inputs.axes import image_axes
 from pybernstop.inputs.preparation import Named, Prepared, axis_letters, has_names, prepare
 
 
-def prepare_histograms(histograms: Any, **maps: Any) -> tuple[NDArray[Any], Booleans, Prepared]:
-    """Check the `histograms`, and match the `maps`, which have a value for each pixel, to them.
+def prepare_histograms(histograms: Any, trials: Any) -> tuple[NDArray[Any], NDArray[Any], Prepared]:
+    """Check the `histograms`, and match each pixel's `trials`, which may be None, to them.
 
     The bins lie along the axis named H, or else along the last axis that is not named Y or X.
 
@@ -21,9 +21,9 @@ def prepare_histograms(histograms: Any, **maps: Any) -> tuple[NDArray[Any], Bool
     -------
     counts
         Of shape (*outer, rows, columns, bins). A line of histograms, or one, has a single row.
-    seen
-        Of the same shape without the bins: False where a bin is NaN or masked. The counts of such
-        a pixel are 0.
+    exposure
+        Of the same shape without the bins: the trials, or else 1. Where a bin or the trials are NaN
+        or masked, the exposure and the counts are 0.
     prepared
         For arrays that have the shape of the histograms without their bins. A single histogram
         counts as a line of one pixel.
@@ -51,7 +51,29 @@ def prepare_histograms(histograms: Any, **maps: Any) -> tuple[NDArray[Any], Bool
         if not isinstance(histograms, Named):
             first_bin = histograms.isel({time: 0}, drop=True)
     named = image_axes(axis_letters(first_bin))
-    prepared = prepare(first_bin, named if len(named) > 1 else range(counts.ndim - 1)[-2:], **maps)
+    axes = named if len(named) > 1 else range(counts.ndim - 1)[-2:]
+    prepared, exposure = prepare(first_bin, axes, trials=trials), ~missing
+    if trials is not None:
+        photons = np.ma.masked_array(counts.sum(-1, float), missing)
+        exposure = as_counts_and_trials(photons, prepared.arrays["trials"])[1]
+        counts = counts if exposure.all() else counts * (exposure > 0)[..., None]
+    exposure = np.atleast_2d(prepared.stack.split(exposure))
     images = counts.transpose(*prepared.stack.order, -1)
-    seen = np.atleast_2d(prepared.stack.split(~missing))
-    return images.reshape(*seen.shape, -1), seen, prepared
+    return images.reshape(*exposure.shape, -1), exposure, prepared
+
+
+def label_maps(maps: Floats, prepared: Prepared, histograms: Any) -> list[Floats]:
+    """Each of the `maps`, (*outer, rows, columns), with the axes that the `histograms` have."""
+    if np.ndim(histograms) == 1:
+        return [values.reshape(()) for values in maps]
+    return [prepared.label_map(prepared.stack.join(x, float), attributes=False) for x in maps]
+
+
+def as_efficiency(efficiency: ArrayLike | None, bins: int) -> Floats:
+    """Each bin's relative width, with a mean of 1 over the bins that have any."""
+    widths = np.ones(bins) if efficiency is None else as_finite("efficiency", efficiency).squeeze()
+    if widths.shape != (bins,):
+        raise ValueError(f"efficiency has shape {widths.shape}, but there are {bins} bins")
+    if widths.min() < 0 or np.count_nonzero(widths) < 4:
+        raise ValueError("efficiency must be positive in 4 or more bins, and negative in none")
+    return np.asarray(widths / widths[widths > 0].mean())

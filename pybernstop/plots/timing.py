@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pybernstop._checks import Floats
+from pybernstop.inputs.axes import image_axes
+from pybernstop.inputs.preparation import axis_letters
 from pybernstop.plots.axes import or_row
 from pybernstop.plots.images import plot_image
-from pybernstop.timing.histograms import percentiles
+from pybernstop.timing.histograms import find_percentiles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from pybernstop import Depth, Lifetime
+
+_LIFETIME_MAPS = "lifetime", "intensity", "real", "imag"
 
 
 def plot_lifetime(
@@ -27,15 +31,16 @@ def plot_lifetime(
     semicircle. Of a stack, the middle image is shown.
     """
     axs = or_row(axs, 2)
-    middle = tuple(length // 2 for length in found.lifetime.shape[:-2])
-    tau, photons = found.lifetime[middle], found.intensity[middle]
-    style = {"cmap": "turbo", "clim": _limits(tau, photons), "interpolation": "nearest"}
+    maps = np.array([_put_image_last(getattr(found, name)) for name in _LIFETIME_MAPS])
+    middle = tuple(length // 2 for length in maps.shape[1:-2])
+    tau, photons, real, imag = maps[:, *middle]
+    style = {"cmap": "turbo", "clim": _choose_limits(tau, photons), "interpolation": "nearest"}
     plot_image(tau, ax=axs[0], title=f"lifetime {list(middle) or ''}", label=unit, **style)
     if axs[0].images:  # black under a translucent hue is that hue, darkened
         axs[0].set_facecolor("black")
-        axs[0].images[0].set_alpha(_brightness(photons).squeeze())
+        axs[0].images[0].set_alpha(_scale_brightness(photons).squeeze())
     zero = np.nan_to_num(found.instrument[middle], nan=1)
-    phasors = np.ravel((found.real + 1j * found.imag)[middle] * (1 / zero))
+    phasors = np.ravel((real + 1j * imag) * (1 / zero))
     known = np.isfinite(phasors)
     g, s, weights = phasors.real[known], phasors.imag[known], np.ravel(photons)[known]
     edges = np.linspace(-0.05, 1.05, 221), np.linspace(-0.05, 0.7, 151)
@@ -51,17 +56,24 @@ def plot_depth(
 ) -> Sequence[Axes]:
     """The depth, blank where there is no surface, and the signal, on two axes."""
     axs = or_row(axs, 2)
-    plot_image(found.depth, ax=axs[0], title="depth", label=unit, cmap="viridis")
-    plot_image(found.signal, ax=axs[1], title="signal", label="photons", cmap="gray", vmin=0)
+    depth, signal = _put_image_last(found.depth), _put_image_last(found.signal)
+    plot_image(depth, ax=axs[0], title="depth", label=unit, cmap="viridis")
+    plot_image(signal, ax=axs[1], title="signal", label="photons", cmap="gray", vmin=0)
     return axs
 
 
-def _limits(tau: Floats, photons: Floats) -> tuple[float, float]:
-    """The range of 96% of the photons, but no narrower than ±10%, lest noise look like contrast."""
-    low, median, high = np.nan_to_num(percentiles(tau, photons, [2, 50, 98]), nan=1)
+def _put_image_last(values: Floats) -> Floats:
+    """A plain array, whose last two axes are those of the image if the axes have names."""
+    axes = image_axes(axis_letters(values))
+    return np.moveaxis(np.asarray(values), axes, (-2, -1)) if len(axes) > 1 else np.asarray(values)
+
+
+def _choose_limits(tau: Floats, photons: Floats) -> tuple[float, float]:
+    """The range of 96% of the photons, but at least ±10%, so that noise is no contrast."""
+    low, median, high = np.nan_to_num(find_percentiles(tau, photons, [2, 50, 98]), nan=1)
     return min(low, 0.9 * median), max(high, 1.1 * median)
 
 
-def _brightness(photons: Floats) -> Floats:
+def _scale_brightness(photons: Floats) -> Floats:
     """From 0 to 1: the square root of the intensity, saturated in the brightest hundredth."""
     return np.asarray(np.sqrt(np.clip(photons / (np.percentile(photons, 99) or 1), 0, 1)))

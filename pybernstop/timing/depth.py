@@ -1,40 +1,53 @@
-"""Lidar depth: the prior estimates each range gate's share of the photons, and peaks compete."""
+"""Lidar depth: the prior estimates each range gate's fraction of the photons."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pybernstop._checks import Booleans, Floats, as_finite, as_number
+from pybernstop._checks import Floats, as_finite, as_number
 from pybernstop._printing import summarise
 from pybernstop._progress import Progress, progress_bar
 from pybernstop._threads import count_workers
 from pybernstop.denoiser import denoise
-from pybernstop.inputs.preparation import shape_of
-from pybernstop.timing.histograms import for_each_image, weighted_sums
-from pybernstop.timing.peaks import Peaks
-from pybernstop.timing.returns import TILE, find_returns
+from pybernstop.inputs.histograms import as_efficiency, label_maps, prepare_histograms
+from pybernstop.model.binning import sum_blocks
+from pybernstop.timing.histograms import (
+    count_waiting_pulses,
+    measure_dispersion,
+    sum_bins,
+    sum_tiles,
+)
+from pybernstop.timing.peaks import Gate, choose_surfaces
+from pybernstop.timing.returns import TILE, find_returns, fit_trials
 
-_SHADES = 0.3  # how far the logarithm of the brightness strays on one surface
+_TEXTURE = 0.3  # how much the logarithm of the brightness varies on one surface
+_POSITION_NOISE = 2.0  # the error of a peak's position, in σ, over that of its height (empirical)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Depth:
-    """What `depth` found. Each map has the shape of the histograms without their last axis.
+    """What `depth` found. Each map has the shape of the histograms without their bins.
 
     Attributes
     ----------
     depth
         The distance of the surface, where bin i is at i·bin_width. NaN where there is none.
     signal
-        The mean number of photons that the surface returns, without background. 0 for none.
+        The mean number of photons that the surface returns, without background, or 0 if there is
+        none. With `trials`, it is in photons a pulse.
+    error
+        The standard error of the depth. It is large where a pixel could belong to either of two
+        surfaces, and so may have a depth between them.
     """
 
     depth: Floats
     signal: Floats
+    error: Floats
 
     def __repr__(self) -> str:
         return summarise("Depth", vars(self))
@@ -45,12 +58,15 @@ def depth(
     *,
     pulse: ArrayLike,
     bin_width: float = 1.0,
+    trials: ArrayLike | None = None,
+    efficiency: ArrayLike | None = None,
     workers: int | None = None,
     progress: bool = False,
 ) -> Depth:
     """Depth and signal strength from single-photon lidar, down to a photon a pixel.
 
-    The model is counts[t] ~ Poisson(signal·pulse(t − depth/bin_width) + background). Of two
+    The mean of counts[t] is exposure[t]·(signal·pulse(t − depth/bin_width) + background). The
+    exposure is the bin's `efficiency`, times the `trials` that have not yet given a photon. Of two
     surfaces in a pixel, the stronger is given.
 
     Parameters
@@ -63,8 +79,19 @@ def depth(
         where the pulse's highest bin falls.
     bin_width
         The distance that one bin stands for: c·Δt/2.
+    trials
+        The laser pulses of each pixel, for a detector that records at most one photon a pulse,
+        from bin 0 on. By default one number is fitted to each image that shows pile-up.
+    efficiency
+        The relative width of each bin, such as a long recording of weak, steady light. By default
+        uneven bins are estimated from the background.
     workers, progress
         Threads, by default one for each core, and whether to show a progress bar.
+
+    Returns
+    -------
+    Depth
+        The maps, which are xarrays if the histograms are one.
 
     Examples
     --------
@@ -75,71 +102,101 @@ def depth(
     1.44 2.0
     """
     width, threads = as_number("bin_width", bin_width, positive=True), count_workers(workers)
+    counts, exposure, prepared = prepare_histograms(histograms, trials)
+    shape, widths = _as_pulse(pulse, counts.shape[-1]), as_efficiency(efficiency, counts.shape[-1])
+    maps = np.empty((3, *exposure.shape))
+    with progress_bar(progress, prepared.stack.count, "image") as bar:
+        for index in np.ndindex(prepared.stack.outer):
+            image = counts[index], exposure[index], trials is not None
+            maps[:, *index] = _analyse_image(*image, widths, *shape, threads, bar)
+            bar.finish()
+    maps[::2] *= width
+    return Depth(*label_maps(maps, prepared, histograms))
 
-    def analyse(counts: NDArray[Any], seen: Booleans) -> tuple[Floats, Floats]:
-        bins, signal = _analyse(counts, seen, pulse, threads, bar)
-        bar.finish()
-        return bins * width, signal
 
-    with progress_bar(
-        progress, int(np.prod(shape_of("histograms", histograms)[:-3])), "image"
-    ) as bar:
-        return Depth(*for_each_image(histograms, analyse))
-
-
-def _analyse(
-    counts: NDArray[Any], seen: Booleans, pulse: ArrayLike, workers: int, bar: Progress
-) -> tuple[Floats, Floats]:
-    """The depth in bins and the signal, for one image."""
+def _analyse_image(
+    counts: NDArray[Any],
+    exposure: NDArray[Any],
+    is_trials: bool,
+    widths: Floats,
+    pulse: Floats,
+    sigma: float,
+    workers: int,
+    bar: Progress,
+) -> Floats:
+    """The maps of a `Depth`, in bins. Unless `is_trials`, `exposure` is 1, or 0 if missing."""
     from scipy.ndimage import gaussian_filter1d
 
-    bins = counts.shape[-1]
-    shape, sigma = _as_pulse(pulse, bins)
-    step = max(1, int(1.25 * sigma))  # the response below is 1.6 times as wide, so well sampled
-    width, reach = 2 * round(1.5 * sigma / step) + 1, len(shape) // 2 // step + 1
-    occupied, surface, even, scale = find_returns(counts, step, width, reach)
+    bins, live, tiles = counts.shape[-1], widths > 0, sum_tiles(counts, TILE)
+    photons, dispersion = sum_bins(counts, 1.0 * live[None])[0], measure_dispersion(counts)
+    # Without pile-up, one row stands for the exposure of all pixels, which saves time and memory.
+    waiting, rates = np.ones((1, 1, bins), np.float32), counts
+    if unit := 1 if is_trials else fit_trials(tiles, counts.sum(-1), exposure, widths):
+        waiting = count_waiting_pulses(counts, (unit * exposure[..., None]).astype("f")) / unit
+        rates = counts / np.maximum(waiting, 1e-9)
+
+    step = max(1, int(1.25 * sigma))  # the gate's response is 1.6 σ wide, so this samples it well
+    width, reach = 2 * round(1.5 * sigma / step) + 1, len(pulse) // 2 // step + 1
+    tiles = sum_blocks(tiles * np.float32(live / dispersion), (1, 1, step))
+    offered = sum_blocks(sum_tiles(waiting, TILE) * np.float32(widths), (1, 1, step))
+    occupied, surface, profile, scale = find_returns(tiles, offered, width, reach)
     if not surface.any():
-        return np.full(seen.shape, np.nan), np.zeros(seen.shape)
-    rows, columns = (np.arange(length) // TILE for length in seen.shape)
-    emptiest = occupied.sum((0, 1)).argmin()
+        return np.multiply.outer([np.nan, 0, np.nan], np.ones(photons.shape))
+
+    # A gate's height is its count rate over that of the whole pixel. This is the background's.
+    rows, columns = (np.arange(length) // TILE for length in photons.shape)
+    emptiest, profile = occupied.sum((0, 1)).argmin(), profile.repeat(step)[:bins] * live
     occupied[..., emptiest] &= occupied.sum(-1) < occupied.shape[-1]  # leave some background
-    photons, stray, part = np.empty((3, *seen.shape))
+    whole, (stray, part) = sum_bins(waiting, widths[None])[0] + 1e-9, np.empty((2, *photons.shape))
     for y, tile in enumerate(rows):
-        free = ~occupied[tile, columns].repeat(step, -1)[:, :bins]
-        photons[y], part[y] = counts[y].sum(-1, float), free @ even
+        free = ~occupied[tile, columns].repeat(step, -1)[:, :bins] & live
+        part[y] = np.vecdot(free * waiting[y % len(waiting)], np.float32(widths * profile))
         stray[y] = np.sum(counts[y], -1, float, where=free)
-    background = denoise(stray, part * photons, -part, workers=workers).mean
+    photons, part = photons / dispersion, part / whole
+    background = denoise(stray / dispersion, part * photons, -part, workers=workers).mean
+    intensity = denoise(photons, (exposure > 0) * whole / bins / dispersion, workers=workers).mean
 
     # The gate is the pulse, blurred to take in sloping neighbours. Its response to a surface is
-    # symmetric whatever the pulse, so that skew leaves no offset.
-    gate = gaussian_filter1d(np.pad(shape, round(2 * sigma)), 0.75 * sigma, mode="constant")
+    # symmetric whatever the pulse, so that a skewed pulse leaves no offset.
+    gate = gaussian_filter1d(np.pad(pulse, round(2 * sigma)), 0.75 * sigma, mode="constant")
     gate /= gate.max()
-    worth = gate.sum() / (gate @ gate)  # makes a gate's sum as noisy as whole counts
-    intensity = denoise(photons, seen * 1.0, workers=workers).mean
-    shade = np.log(intensity + 1e-9)
-    peaks, margin = Peaks(seen.shape, bins, step), 8 * scale
-    for index in np.roll(np.arange(occupied.shape[-1]), -emptiest).tolist():
-        if not (tiles := np.argwhere(occupied[..., index])).size:
-            continue
-        bar.note(f"bin {index * step} of {bins}")
-        low, high = np.maximum(tiles.min(0) - margin, 0), tiles.max(0) + 1 + margin
-        box, first = tuple(map(slice, TILE * low, TILE * high)), index * step - len(gate) // 2
-        inside, trials = weighted_sums(counts[box], gate[None], first)[0], photons[box]
-        # Neighbouring gates are mirrored differently, so that the prior's errors average out.
-        flip = np.s_[:: (-1) ** index, :: (-1) ** (index // 2)]
-        k, n, own = worth * inside[flip], worth * trials[flip], shade[box][flip]
-        share, variance, shades = denoise(k, n, -1.0, sums=[k * own], workers=workers)
-        assert shades is not None
-        # At an edge, a pixel more likely belongs to the surface that is as bright as it is.
-        likeness = 1 / (1 + ((shades[0] / (share + 1e-30) - own) / _SHADES) ** 2)
-        floor = background[box] * (even.take(first + np.arange(len(gate)), mode="wrap") @ gate)
-        at = index * step + bins * (index < emptiest)
-        peaks.add(box, at, share[flip] - floor, variance[flip] ** 0.5, likeness[flip])
-    position, energy = peaks.strongest()
-    signal = np.sqrt(energy * step / np.sum(np.correlate(gate, shape, "full") ** 2))
-    signal *= intensity
+    gain = gate.sum() / (gate @ gate)  # makes a gate's sum as noisy as whole counts
+    brightness, margin = np.log(intensity / intensity.mean() + 1e-9), 8 * scale
+
+    def estimate_gates() -> Iterator[Gate]:
+        for index in np.roll(np.arange(occupied.shape[-1]), -emptiest).tolist():
+            if not (places := np.argwhere(occupied[..., index])).size:
+                continue
+            bar.note(f"bin {index * step} of {bins}")
+            low, high = np.maximum(places.min(0) - margin, 0), places.max(0) + 1 + margin
+            box, first = tuple(map(slice, TILE * low, TILE * high)), index * step - len(gate) // 2
+            window = (first + np.arange(len(gate))) % bins
+            weights = (
+                gate / np.where(live, widths, np.inf)[window],
+                gate * widths[window] / gate.sum(),
+            )
+            pixels = box if unit else ()
+            exposed = sum_bins(waiting[pixels], weights[1][None], first)[0]
+            k = gain / dispersion * exposed * sum_bins(rates[box], weights[0][None], first)[0]
+            relative = np.broadcast_to(exposed * bins / whole[pixels], k.shape)
+            # Neighbouring gates are mirrored differently, so that the prior's errors average out.
+            flip = np.s_[:: (-1) ** index, :: (-1) ** (index // 2)]
+            k, n, own = k[flip], (gain * relative * photons[box])[flip], brightness[box][flip]
+            height, variance, sums = denoise(k, n, -relative[flip], sums=[k * own], workers=workers)
+            assert sums is not None
+            # At an edge, a pixel more likely belongs to the surface that is as bright as it is.
+            weight = 1 / (1 + ((sums[0] / (height + 1e-30) - own) / _TEXTURE) ** 2)
+            floor, at = (
+                background[box] * (profile[window] @ gate / bins),
+                index * step + bins * (index < emptiest),
+            )
+            yield box, at, height[flip] - floor, variance[flip] ** 0.5, weight[flip]
+
+    position, energy, noise, spread = choose_surfaces(estimate_gates(), photons.shape, bins, step)
+    signal = intensity * np.sqrt(energy * step / np.sum(np.correlate(gate, pulse, "full") ** 2))
+    error = np.hypot(np.minimum(_POSITION_NOISE * sigma * noise, bins), spread)
     near = surface[np.ix_(rows, columns)] & (energy > 0)
-    return np.where(near, position, np.nan), np.where(near, signal, 0)
+    return np.where(near, [position, signal, error], np.array([np.nan, 0, np.nan])[:, None, None])
 
 
 def _as_pulse(pulse: ArrayLike, bins: int) -> tuple[Floats, float]:

@@ -1,40 +1,21 @@
-"""Histograms of arrival times: going through a stack, and summing them without a full copy."""
+"""Sums over histograms of arrival times, and their statistics."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from pybernstop._checks import Booleans, Floats
-from pybernstop.inputs.histograms import prepare_histograms
-from pybernstop.inputs.preparation import shape_of
+from pybernstop._checks import Floats
+from pybernstop.model.binning import sum_blocks
 
 _CHUNK = 2**16  # values converted to floating point at a time: they stay in the cache
+_DIFFERENCE = np.array([1, -6, 15, -20, 15, -6, 1])  # the sixth
 
 
-def for_each_image(
-    histograms: ArrayLike, analyse: Callable[[NDArray[Any], Booleans], Sequence[Any]]
-) -> list[NDArray[Any]]:
-    """The maps and numbers that ``analyse(counts, seen)`` gives for each (rows, columns, bins).
-
-    A pixel with a NaN or a masked bin is not `seen`, and its counts are zero.
-    """
-    counts, seen, prepared = prepare_histograms(histograms)
-    stack, single = prepared.stack, len(shape_of("histograms", histograms)) == 1
-    found = [analyse(counts[index], seen[index]) for index in np.ndindex(stack.outer)]
-
-    def gather(values: NDArray[Any]) -> Any:
-        if values.ndim == 1 or single:
-            return values.reshape(stack.outer)
-        return prepared.label_map(stack.join(values, values.dtype), attributes=False)
-
-    return [gather(np.array(kind)) for kind in zip(*found, strict=True)]
-
-
-def weighted_sums(counts: NDArray[Any], weights: Floats, first: int = 0) -> Floats:
+def sum_bins(counts: NDArray[Any], weights: Floats, first: int = 0) -> Floats:
     """Σₜ weights[j, t]·counts[y, x, first + t] as (j, y, x), wrapping round the last bin."""
     bins = (first + np.arange(weights.shape[1])) % counts.shape[-1]
     span = slice(bins[0], bins[-1] + 1) if bins[-1] - bins[0] == len(bins) - 1 else bins
@@ -45,13 +26,39 @@ def weighted_sums(counts: NDArray[Any], weights: Floats, first: int = 0) -> Floa
     return np.moveaxis(sums, -1, 0)
 
 
-def tile_sums(values: NDArray[Any], side: int) -> Floats:
-    """Sums over square tiles of the first two axes. The last tiles may be smaller."""
-    rows = (values[top : top + side].sum(0, np.float32) for top in range(0, len(values), side))
-    return np.array([np.add.reduceat(row, np.arange(0, len(row), side)) for row in rows])
+def sum_tiles(counts: NDArray[Any], side: int) -> Floats:
+    """The histograms of square tiles of pixels. Summing a strip at a time saves memory."""
+    strips = (counts[top : top + side] for top in range(0, len(counts), side))
+    return np.concatenate([sum_blocks(strip, (side, side, 1), np.float32) for strip in strips])
 
 
-def percentiles(values: Floats, photons: Floats, percent: Sequence[float]) -> Floats:
+def count_waiting_pulses(counts: NDArray[Any], trials: Floats) -> Floats:
+    """The pulses that could still give a photon in each bin, if each gives one at most.
+
+    The counts over this are the bin's photons a pulse, free of pile-up (Coates, 1968). The number
+    is the mean over the bin's own photons, each of which ends one pulse.
+    """
+    before = counts.cumsum(-1, np.float32) - counts
+    return np.asarray(trials - before - (np.maximum(counts, 1) - np.float32(1)) / 2, np.float32)
+
+
+def measure_dispersion(counts: NDArray[Any]) -> float:
+    """The variance of sums of pixels over their mean: 1 for photons, more if scaled or binned.
+
+    Histograms are smooth along time, so high differences along a tile's histogram are noise alone.
+    Dividing by the sum of all tiles first removes what they share, such as uneven bins.
+    """
+    tiles = sum_tiles(counts, int(np.clip(min(counts.shape[:2]) // 3, 1, 8)))
+    tiles = tiles[tiles.any(-1)][:, tiles.any((0, 1))].astype(float)
+    if min(tiles.shape) < 8:
+        return 1.0
+    total = tiles.sum(0)
+    squares = np.sum(np.diff(tiles / total, len(_DIFFERENCE) - 1) ** 2, 0)
+    ratio = np.median(squares / np.convolve(1 / total, _DIFFERENCE**2, "valid"))
+    return float(ratio / (1 - 1 / len(tiles))) if ratio > 1.25 else 1.0
+
+
+def find_percentiles(values: Floats, photons: Floats, percent: Sequence[float]) -> Floats:
     """Percentiles of a map over its photons, so that dark pixels do not count. NaN if none do."""
     known = np.isfinite(values) & (photons > 0)
     if not known.any():

@@ -1,89 +1,121 @@
-"""Where a lidar's returns are: the cells, of a tile and a gate, that hold more than background."""
+"""Where a lidar's returns are: the cells that hold more than background.
+
+A cell is a square tile of pixels in one range gate.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pybernstop._checks import Booleans, Floats
-from pybernstop.timing.histograms import tile_sums
+from pybernstop.model.binning import sum_blocks
 
 TILE = 4  # the side of the smallest tiles, in pixels
 _ENDS: Any = ("constant", "constant", "wrap")
-_RIPPLE = 1.1  # a converter's bins are uneven, so a tenth more than the background is no return
+_MARGIN = 1.03  # the profile of the background is known no better than this factor
 _FALSE_ALARM = 0.01  # bounds the chance that a test of background alone finds a surface
 
 
-class Returns(NamedTuple):
-    """The `occupied` cells, the tiles near a `surface`, and each bin's share of `background`.
+def find_returns(
+    cells: Floats, exposure: Floats, width: int, reach: int
+) -> tuple[Booleans, Booleans, Floats, int]:
+    """Test `width` gates at a time, in squares from one tile to the whole image.
 
-    `scale` is the side, in tiles, of the largest squares that added a tenth to the surface.
-    """
+    `cells` are the counts, and their background is in proportion to `exposure`, times a level for
+    each tile and a profile in time. A return occupies `reach` gates to either side. Larger squares
+    test only what smaller ones left, so that a faint wall is found, and yet the sky around a bright
+    object is not taken for a surface.
 
-    occupied: Booleans
-    surface: Booleans
-    background: Floats
-    scale: int
-
-
-def find_returns(counts: NDArray[Any], step: int, width: int, reach: int) -> Returns:
-    """Test gates of `step` bins, `width` at a time, in tiles from the smallest to the whole image.
-
-    A return occupies `reach` gates to either side. Larger tiles test only what smaller ones left,
-    so that a faint wall is found, and yet a bright object does not claim the sky around it.
+    Returns
+    -------
+    occupied, surface
+        The cells near a return, and the tiles near a surface.
+    profile
+        The background's profile.
+    scale
+        The side, in tiles, of the largest squares that added a tenth to the surface.
     """
     from scipy.ndimage import grey_closing, maximum_filter, median_filter, uniform_filter
     from scipy.special import kl_div
 
-    bins = counts.shape[-1]
-    starts = np.arange(0, bins, step)
-    lengths = np.diff(starts, append=bins).astype(np.float32)
-    cells = np.add.reduceat(tile_sums(counts, TILE), starts, -1)
     occupied, surface = np.zeros(cells.shape, bool), np.zeros(cells.shape[:2], bool)
-    shape, scale = lengths / lengths.sum(), 1
+    profile, scale = np.ones(cells.shape[-1], np.float32), 1
 
-    def expected(free: Booleans) -> Floats:
-        """The background in the `free` cells: each tile's own level, times the common shape."""
-        shares = shape * free
-        shares *= (np.sum(cells, -1, where=free) / np.maximum(shares.sum(-1), 1e-9))[..., None]
-        return np.asarray(shares)
+    def expect_background(free: Booleans) -> Floats:
+        mean = exposure * profile * np.broadcast_to(free, cells.shape)
+        mean *= (np.sum(cells, -1, where=free) / np.maximum(mean.sum(-1), 1e-9))[..., None]
+        return np.asarray(mean)
 
-    def refitted(free: Booleans) -> Floats:
-        """The shape, which dead bins, dead time and haze bend: a median over many pulses."""
-        ratio = (np.sum(cells, (0, 1), where=free) + 1) / (expected(free).sum((0, 1)) + 1)
-        rough = shape * ratio / lengths
+    def fit_profile(free: Booleans) -> Floats:
+        """A slow change, as from haze or dead time, times the ripple of uneven bins."""
+        mean = expect_background(free).sum((0, 1)) + 1
+        rough = profile * (np.sum(cells, (0, 1), where=free) + 1) / mean
+        # The first median keeps a slope at either end, but would keep a return there too.
         smooth = median_filter(rough, max(len(rough) // 4, 8 * reach), mode="nearest")
-        # That keeps a slope at either end, and would keep a return there too.
-        smooth = lengths * np.minimum(smooth, median_filter(rough, 8 * reach))
-        return np.asarray(smooth / smooth.sum())
+        smooth = np.minimum(smooth, median_filter(rough, 8 * reach))
+        # A wall at one range looks like a wide bin. So a gate keeps only as much of its excess as
+        # the ripple of all gates makes likely. The median of χ² is 0.455.
+        ripple = max(
+            np.median(np.diff(rough / smooth, 2) ** 2) / (6 * 0.455) - np.median(2 / mean), 0
+        )
+        excess = np.minimum(rough / smooth - 1, 4 * np.sqrt(ripple)) * ripple / (ripple + 1 / mean)
+        return np.asarray(smooth * (1 + excess) / smooth.mean(), np.float32)
 
-    def hits(free: Booleans, side: int, chance: float = 1.0) -> Booleans:
+    def test_squares(free: Booleans, side: int, chance: float = 1.0) -> Booleans:
         """The cells near a square of `side` tiles with a return. Squares overlap by half."""
         if not free.any():
             return free
         half, window = max(side // 2, 1), (min(side, 2), min(side, 2), width)
         seen, mean = (
-            uniform_filter(tile_sums(values, half), window, mode=_ENDS) * np.prod(window, dtype="f")
-            for values in (cells * free, expected(free))
+            uniform_filter(sum_blocks(values, (half, half, 1)), window, mode=_ENDS)
+            * np.prod(window, dtype="f")
+            for values in (cells * free, expect_background(free))
         )
-        mean = _RIPPLE * mean.clip(0) + width * shape  # a photon more, so that none is surely dark
+        # One more photon is expected over the range, so that no cell is known to be dark.
+        mean = _MARGIN * mean.clip(0) + width / len(profile) * profile
         # Chernoff's bound on the Poisson tail, with the `chance` shared among all the cells.
         hit = (seen > mean) & (kl_div(seen, mean, out=mean) > np.log(seen.size / chance))
         hit = maximum_filter(hit, (3, 3, 2 * reach + 1), mode=_ENDS)
         rows, columns = (np.arange(length) // half for length in cells.shape[:2])
         return np.asarray(hit[rows][:, columns])
 
-    shape = refitted(~occupied)
-    shape = refitted(~hits(~occupied, 1))  # without the bright returns, this time
+    profile = fit_profile(~occupied)
+    profile = fit_profile(~test_squares(~occupied, 1))  # without the bright returns, this time
     for side in (2**level for level in range((max(cells.shape[:2]) - 1).bit_length() + 1)):
-        alone = hits(~surface[..., None], side, _FALSE_ALARM)
+        new = test_squares(~surface[..., None], side, _FALSE_ALARM)
         # Beside a known surface a false hit only costs time, so the test is more lenient.
-        occupied |= alone | (surface.any() and hits(~occupied, side))
-        scale = side if np.sum(alone.any(-1) & ~surface) > surface.sum() / 10 else scale
-        surface |= alone.any(-1)
-        shape = refitted(~occupied)
+        occupied |= new | (surface.any() and test_squares(~occupied, side))
+        scale = side if np.sum(new.any(-1) & ~surface) > surface.sum() / 10 else scale
+        surface |= new.any(-1)
+        profile = fit_profile(~occupied)
     # A gap of up to four such squares across may only be darker, with too few photons to show.
-    surface = grey_closing(surface, (4 * scale - 1,) * 2)
-    return Returns(occupied, surface, np.repeat(shape / lengths, step)[:bins], scale)
+    return occupied, grey_closing(surface, (4 * scale - 1,) * 2), profile, scale
+
+
+def fit_trials(tiles: Floats, photons: Floats, seen: NDArray[Any], widths: Floats) -> float | None:
+    """The number of pulses for which pile-up explains how the background falls with range.
+
+    `tiles` are the histograms of the tiles, and `photons` those of each pixel that was `seen`. The
+    result is None unless pile-up fits clearly better than a background that is even in time.
+    """
+    tiles, step = sum_blocks(tiles, (4, 4, 1), float), -(-len(widths) // 24)
+    counts, ended, whole = (
+        sum_blocks(each, (1, 1, step))
+        for each in (
+            tiles,
+            (tiles.cumsum(-1) - tiles / 2) * widths,
+            sum_blocks(seen, 4 * TILE, float)[..., None] * widths,
+        )
+    )
+
+    def measure_misfit(trials: float) -> float:
+        """The median and the slowly rising loss leave the returns out of it."""
+        waiting = whole - ended / trials + 1e-9
+        mean = waiting * np.median(counts / waiting, -1, keepdims=True)
+        return float(np.log1p((counts - mean) ** 2 / (4 * mean + 4)).sum())
+
+    best = min(max(photons.max(), 1) * (1 + np.geomspace(1e-4, 30, 60)), key=measure_misfit)
+    return best if measure_misfit(best) < 0.8 * measure_misfit(np.inf) - 5 else None

@@ -43,7 +43,11 @@ CALLS = {
     "measure": lambda t: bs.measure(t(COUNTS), t(LABELS), exposure=t(EXPOSURE), mask=t(MASK)).error,
     "measure with trials": lambda t: bs.measure(t(COUNTS), t(LABELS), t(TRIALS)).mean,
     "lifetime": lambda t: bs.lifetime(t(DECAYS), period=12.5).lifetime,
+    "lifetime of regions": lambda t: (
+        bs.lifetime(t(DECAYS[0]), period=12.5, labels=t(LABELS), trials=t(TRIALS)).regions.mean
+    ),
     "depth": lambda t: bs.depth(t(ECHOES), pulse=1.4).depth,
+    "depth with trials": lambda t: bs.depth(t(ECHOES), pulse=1.4, trials=t(TRIALS)).signal,
     "fit_noise": lambda t: bs.fit_noise(t(3 * COUNTS), mask=t(MASK)).gain,
     "fit_dispersion": lambda t: bs.fit_dispersion(t(COUNTS), exposure=t(EXPOSURE * COUNTS**0.1)),
     "find_defects": lambda t: bs.find_defects(t(COUNTS)),

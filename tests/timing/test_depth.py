@@ -118,7 +118,7 @@ def test_maps_have_the_shape_of_the_pixels(shape):
     result = found(draw(100 * echo(np.full(shape, 77.4))).astype(np.uint8))
     assert result.depth.shape == result.signal.shape == shape
     assert_allclose(result.depth, 77.4, atol=0.5)
-    assert len(repr(result).splitlines()) == 3
+    assert len(repr(result).splitlines()) == 4
 
 
 def test_images_of_a_stack_stay_apart_and_threads_change_nothing():
@@ -158,3 +158,69 @@ def test_memory_stays_within_three_times_the_histograms():
     with traced() as memory:
         found(counts, workers=1)
     assert counts.nbytes + memory.peak < 3 * counts.nbytes
+
+
+def first_photons(rate, pulses):
+    """What a detector records that is blind after its first photon of each pulse."""
+    first = -np.diff(np.exp(-np.cumsum(rate, -1)), prepend=1, append=0)
+    return np.random.default_rng(0).multinomial(pulses, first)[..., :-1]
+
+
+@pytest.mark.parametrize(("trials", "unit"), [(2000, 1), (None, 2000)])
+def test_daylight_does_not_hide_a_far_wall(trials, unit):
+    truth = np.where(COLUMNS < 12, 30, 100)[:24, :24]
+    result = found(first_photons(0.1 * echo(truth)[..., :128] + 5 / 128, 2000), trials=trials)
+    assert np.mean(abs(result.depth - truth) < 3) > 0.98
+    assert_allclose(np.median(result.signal), 0.1 * unit, rtol=0.1)
+
+
+def test_a_strong_return_does_not_seem_nearer():
+    result = found(first_photons(2 * WALL[:8, :8] * echo(50)[:128], 1000), trials=1000)
+    assert_allclose([result.depth.mean(), result.signal.mean()], [50, 2], atol=0.1)
+
+
+def test_first_photon_lidar_has_its_brightness_from_the_trials():
+    rng, chance = np.random.default_rng(0), np.where(COLUMNS < 24, 0.001, 0.01)
+    counts = rng.multinomial(1, echo(32 + 0 * COLUMNS))[..., :64]
+    signal = found(counts, trials=rng.geometric(chance)).signal
+    assert_allclose([signal[:, :20].mean(), signal[:, 28:].mean()], [0.001, 0.01], rtol=0.15)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_uneven_bins_make_no_wall_of_the_sky(given):
+    widths = np.random.default_rng(1).normal(1, 0.2, 128).clip(0.05)
+    mean = (10 * echo(70)[:128] * (ROWS >= 32)[..., None] + 1) * widths
+    result = found(draw(mean, 0), efficiency=widths if given else None)
+    assert np.isnan(result.depth[:16]).all()
+    assert_allclose(np.median(result.depth[32:]), 70, atol=0.1 if given else 0.5)
+
+
+def test_histograms_times_a_factor_give_the_same_depth():
+    truth = np.where(COLUMNS < 12, 20, 45)[:24, :24]
+    counts = draw(3 * echo(truth), 30)[..., :64]
+    once, thrice = found(counts), found(3 * counts)
+    assert np.mean(abs(thrice.depth - truth) < 3) > 0.95
+    assert_allclose(np.median(thrice.signal / once.signal), 3, rtol=0.03)
+
+
+def test_the_error_marks_the_pixels_between_two_surfaces():
+    truth = np.where(np.hypot(ROWS - 20, COLUMNS - 25) < 14, 30, 70)
+    result = found(draw(1.5 * echo(truth), 40)[..., :100], bin_width=0.5)
+    wrong = abs(result.depth - truth / 2)
+    assert np.mean(wrong < 2 * result.error) > 0.85
+    assert np.mean(result.error[wrong > 2] > 1) > 0.9
+    assert np.median(result.error) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"trials": BINS - 1}, "at most trials"),
+        ({"trials": [900, 900, 900]}, r"trials has shape \(3,\)"),
+        ({"efficiency": np.ones(7)}, "there are 400 bins"),
+        ({"efficiency": -np.ones(BINS)}, "negative in none"),
+    ],
+)
+def test_bad_trials_or_efficiency_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        found(np.ones((2, BINS)), **options)

@@ -3,7 +3,7 @@ import pytest
 from memory import traced
 from numpy.testing import assert_allclose, assert_array_equal
 from phasorpy.phasor import phasor_from_signal
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import convolve, gaussian_filter
 from scipy.stats import exponnorm
 
 import pybernstop as bs
@@ -129,7 +129,7 @@ def test_maps_have_the_shape_of_the_pixels(shape):
     assert_allclose(result.lifetime, 2, rtol=0.03)
 
 
-def test_images_of_a_stack_stay_apart_and_empty_or_flat_ones_have_no_lifetime():
+def test_empty_or_flat_images_have_no_lifetime_and_change_no_other():
     stack = draw(np.array([20 * decay(2), np.zeros(BINS), np.ones(BINS)]), (12, 10, 3, BINS))
     stack = np.moveaxis(stack, 2, 0)
     result = found(stack, workers=2)
@@ -175,6 +175,9 @@ def test_missing_pixels_are_filled_from_their_neighbours():
         (np.ones(8), {"bin_width": 1e-9}, "does not suit 8 bins"),
         (np.ones(8), {"response": np.ones(8)}, "no peak"),
         (np.ones(8), {"response": np.ones((2, 8))}, "one histogram"),
+        (np.ones(8), {"response": np.arange(32)}, "32 bins, but a period has 8"),
+        (np.ones(8), {"reference": 4}, "give its histogram as response"),
+        (np.ones(8), {"trials": 7}, "at most trials"),
     ],
 )
 def test_bad_input_is_refused(histograms, options, message):
@@ -192,3 +195,121 @@ def test_memory_stays_within_three_times_the_histograms(dtype):
     with traced() as memory:
         found(counts, workers=1)
     assert counts.nbytes + memory.peak < 3 * counts.nbytes
+
+
+TILES = 1 + np.arange(48)[:, None] // 12 * 4 + np.arange(48) // 12
+COARSE = {"bins": 64}
+
+
+def covered(found_regions, truth):
+    low, high = found_regions.interval(0.95)
+    return np.mean((low <= truth) & (truth <= high))
+
+
+@pytest.mark.parametrize("mixture", [{0.5: 1}, {3: 1}, {0.5: 0.5, 3: 0.5}, {1: 0.7, 3.5: 0.3}])
+def test_errors_cover_the_truth_and_are_of_the_size_of_the_scatter(mixture):
+    truth = sum(tau * share for tau, share in mixture.items())
+    mean = sum(share * decay(tau, **COARSE) for tau, share in mixture.items()) + 0.05 / 64
+    result = found(draw(10 * mean, (3, 48, 48, 64)), labels=TILES)
+    assert result.regions.mean.shape == (3, 16)
+    assert covered(result.regions, truth) >= 0.9
+    assert np.mean(abs(result.lifetime - truth) < 2 * result.error) >= 0.85
+    assert np.median(result.regions.error) < 4 * result.regions.mean.std()
+
+
+def test_a_region_has_the_lifetime_of_its_own_photons_only():
+    labels = np.zeros((24, 24), int)
+    labels[:12], labels[18:20, 10:12] = 1, 3
+    mean = np.where(labels[..., None] == 3, decay(3, **COARSE), decay(1, **COARSE))
+    regions = found(draw(200 * mean), labels=labels).regions
+    assert_allclose(regions.mean, [1, np.nan, 3], rtol=0.15)
+    assert_array_equal(regions.pixels, [288, 0, 4])
+
+
+def test_repeats_scatter_as_their_photons_allow():
+    mixture = {0.15: 0.15, 0.6: 0.25, 1.6: 0.4, 3.5: 0.2}
+    mean = sum(share * decay(tau, bins=128) for tau, share in mixture.items())
+    delays = (np.arange(128) - 6) % 128 * PERIOD / 128
+    shot_noise = np.sqrt(np.cov(delays, aweights=mean, ddof=0) / (100 * 24 * 24))
+    result = found(draw(100 * mean, (8, 24, 24, 128)), labels=np.ones((24, 24), int))
+    assert np.ptp(result.instrument) == 0
+    assert result.lifetime.mean((1, 2)).std() < 3 * shot_noise
+
+
+def test_subsets_of_a_real_image_agree(measured_data):
+    scan = bs.read(measured_data / "lifetime/receptacle.sdt", "histograms")
+    left, rng = scan.values[140:204, 130:226].astype(int), np.random.default_rng(0)
+    summed, means = left.sum((0, 1)), []
+    for remaining in range(6, 0, -1):
+        subset = rng.binomial(left, 1 / remaining)
+        left -= subset
+        result = bs.lifetime(subset, period=scan.period, labels=np.ones(left.shape[:2], int))
+        means.append(result.regions.mean[0])
+    delays = (np.arange(256) - 22) % 256 * scan.period / 256
+    assert np.std(means) < 4 * np.sqrt(6 * np.cov(delays, fweights=summed) / summed.sum())
+
+
+def test_channels_have_their_own_instruments_even_without_a_name():
+    mean = np.array([decay(1, rise, **COARSE) for rise in (1.0, 1.4)])
+    result = found(draw(100 * mean[:, None, None, None], (2, 2, 12, 12, 64)))
+    assert_allclose(result.lifetime.mean((1, 2, 3)), 1, rtol=0.03)
+    assert_array_equal(result.instrument[:, 0], result.instrument[:, 1])
+
+
+@pytest.mark.parametrize("kind", ["scaled", "binned"])
+def test_histograms_that_are_no_longer_single_photons(kind):
+    counts = draw(5 * (decay(3, **COARSE) + 0.03 / 64), (40, 40, 64))
+    changed = 4 * counts if kind == "scaled" else convolve(counts, np.ones((3, 3, 1), int))
+    result = found(changed, labels=TILES[:40, :40])
+    assert np.mean(abs(result.lifetime - 3) > 1) < 0.02
+    assert_allclose(result.intensity.mean(), changed.sum(-1).mean(), rtol=0.02)
+    expected = found(counts, labels=TILES[:40, :40]).regions.error
+    assert_allclose(result.regions.error.mean(), expected.mean(), rtol=0.3)
+
+
+@pytest.mark.parametrize("fault", ["speck", "first bin", "later bin", "weak ends"])
+def test_a_local_fault_does_not_move_every_lifetime(fault):
+    mean = np.tile(30 * (decay(3, 1.5, **COARSE) + 0.03 / 64), (40, 40, 1))
+    if fault == "speck":
+        mean[2:5, 2:5] += 0.3 * mean.sum() / 9 * decay(0.02, **COARSE)
+    elif fault == "weak ends":
+        mean[..., [0, 1, 61, 62, 63]] *= 0.05
+    else:
+        mean[..., 0 if fault == "first bin" else 40] += 2
+    assert_allclose(np.median(found(draw(mean)).lifetime[16:, 16:]), 3, rtol=0.05)
+
+
+def test_a_few_bright_beads_in_the_dark():
+    mean = np.full((48, 48, 64), 3 / 64)
+    mean[::12, ::12] += 2000 * decay(2, **COARSE)
+    assert_allclose(found(draw(mean)).lifetime[::12, ::12].mean(), 2, rtol=0.05)
+
+
+@pytest.mark.parametrize("tau", [0.3, 3])
+def test_reversed_time_is_refused(tau):
+    with pytest.raises(ValueError, match="reversed"):
+        found(draw(30 * decay(tau, **COARSE)[::-1], (16, 16, 64)))
+
+
+@pytest.mark.parametrize("kind", ["short, with a floor", "dye"])
+def test_the_response_may_be_cut_short_or_recorded_on_a_dye(kind):
+    def recorded(tau):
+        response = 0.7 * decay(0.05) + 0.3 * decay(0.3)
+        return np.fft.irfft(np.fft.rfft(response) * np.fft.rfft(decay(tau, rise=0, width=1e-4)))
+
+    if kind == "dye":
+        options = {"response": draw(1e6 * recorded(4) + 50), "reference": 4}
+    else:
+        options = {"response": draw(1e5 * recorded(1e-3) + 150)[:96]}
+    result = found(draw(300 * recorded(1), (16, 16, BINS)), **options)
+    assert_allclose(result.lifetime.mean(), 1, rtol=0.04)
+
+
+def test_trials_remove_pile_up_and_efficiency_uneven_bins():
+    widths = 1 + 0.5 * np.sin(np.arange(64) / 4)
+    rate = 0.8 * decay(2, **COARSE) * widths / widths.mean()
+    first = -np.diff(np.exp(-np.cumsum(rate)), prepend=1, append=0)
+    counts = np.random.default_rng(0).multinomial(300, first, (20, 20))[..., :-1]
+    assert found(counts, efficiency=widths).lifetime.mean() < 1.8
+    result = found(counts, trials=300, efficiency=widths)
+    assert_allclose([result.lifetime.mean(), result.intensity.mean()], [2, 240], rtol=0.03)
