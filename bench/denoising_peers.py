@@ -12,10 +12,15 @@ def anscombe_bm3d(counts, trials=None, threads=None):
     if threads:
         profile.num_threads = threads
     smooth = bm3d.bm3d(2 * np.sqrt(counts + 3 / 8), 1.0, profile)
+    return invert_anscombe(smooth) / (1 if trials is None else trials)
+
+
+def invert_anscombe(smooth):
+    """The mean counts whose Anscombe transform has the mean `smooth`."""
     smooth = np.maximum(smooth, 2 * np.sqrt(3 / 8))
     root = np.sqrt(3 / 2)
     mean = smooth**2 / 4 + root / (4 * smooth) - 11 / (8 * smooth**2) + 5 * root / (8 * smooth**3)
-    return np.maximum(mean - 1 / 8, 0) / (1 if trials is None else trials)
+    return np.maximum(mean - 1 / 8, 0)
 
 
 def best_blur(case):

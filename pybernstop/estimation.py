@@ -12,6 +12,7 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._progress import SILENT, Progress
+from pybernstop.denoiser.posterior import posterior
 from pybernstop.inputs.noise import COUNTS, Noise
 from pybernstop.inputs.pixels import Pixels
 from pybernstop.methods.blend import choose_blend, fit_blend
@@ -23,7 +24,7 @@ from pybernstop.methods.estimator import (
     choose_weight,
     fit_at_weight,
 )
-from pybernstop.methods.flux import denoise_planes, estimate_flux, linearise_in_flux
+from pybernstop.methods.flux import estimate_flux, linearise_in_flux
 from pybernstop.methods.patch import PATCH
 from pybernstop.methods.penalised import LOG_TV, SPARSE, TV, wavelet_estimator
 from pybernstop.methods.reweighted import REWEIGHTED_TV
@@ -95,7 +96,8 @@ def build_model(pixels: Pixels, options: Options) -> Model:
     )
     if not options.flux:
         return model
-    data = linearise_in_flux(model.likelihood, pixels.gain, workers)
+    flux = _denoise_image(model.likelihood, pixels.gain, replace(options, method="learned")).image
+    data = linearise_in_flux(model.likelihood, pixels.gain, flux)
     brightest = float(data.exposure.max()) or 1.0
     return replace(
         model, likelihood=replace(data, exposure=data.exposure / brightest), unit=1 / brightest
@@ -143,6 +145,7 @@ def fit_signal(
     bar: Progress = SILENT,
 ) -> Reconstruction:
     """The result for these `pixels`, in the user's units."""
+    # Only deconvolution needs a model that is linear in the flux.
     model = build_model(pixels, replace(options, flux=options.flux and options.psf is not None))
     ranked = sorted(choice.mixture, key=lambda name: -choice.mixture[name])
 
@@ -187,11 +190,17 @@ def fit_signal(
 
 
 def _denoise_image(data: Likelihood, exposure: Floats, options: Options) -> Fit:
+    """The learned prior's estimate, without deconvolution. `exposure` is that of one trial."""
     workers = options.control.workers
-    denoise = partial(denoise_planes, workers=workers)
+    denoise = partial(_denoise_planes, workers=workers)
     if joins_frames(options):
         denoise = partial(denoise_stack, workers=workers, register=options.letters[0] in "TQ")
     return estimate_flux(data, exposure, denoise, workers) if options.flux else denoise(data)
+
+
+def _denoise_planes(data: Likelihood, workers: int) -> Fit:
+    mean, variance = posterior(data, workers, axis=0)
+    return Fit(mean, variance=variance)
 
 
 def _fit_image(model: Model, choice: Choice, options: Options, control: Control) -> Fit:

@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     [
         ("file-to-figure", {"image.tif", "image.png", "figure.png"}),
         ("camera-to-table", {"figure.png", "image.tif", "table.csv"}),
+        ("bits-to-video", {"video.tif", "figure.png"}),
         ("pilot-to-rule", {"plan.png", "rule.h", "rule.csv"}),
         ("scan-loop", {"run.npz"}),
         ("lifetime", {"tau.tif", "tau.png", "g.tif", "figure.png"}),

@@ -7,7 +7,6 @@ in p, so p is denoised first, and converted to flux afterwards.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -44,23 +43,16 @@ def estimate_flux(
     )
 
 
-def linearise_in_flux(data: Likelihood, exposure: Floats, workers: int) -> Likelihood:
+def linearise_in_flux(data: Likelihood, exposure: Floats, flux: Floats) -> Likelihood:
     """The same detections as Poisson counts whose mean is linear in the flux, for deconvolution.
 
-    Their exposure is the time for which a pixel still waits for its photon, at the denoised flux.
+    Their exposure is the time for which a pixel still waits for its photon, at a denoised `flux`.
     """
     from scipy.special import exprel
 
-    flux = estimate_flux(data, exposure, partial(denoise_planes, workers=workers), workers).image
     return NegativeBinomial(
         data.counts, data.sensitivity * exposure * exprel(-exposure * flux), data.baseline
     )
-
-
-def denoise_planes(data: Likelihood, workers: int) -> Fit:
-    """The learned prior's estimate of a line, an image, or each frame of a stack alone."""
-    mean, variance = posterior(data, workers, axis=0)
-    return Fit(mean, variance=variance)
 
 
 def _count_photons(chance: Floats, variance: Floats, data: Likelihood) -> Floats:

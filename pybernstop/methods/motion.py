@@ -45,6 +45,7 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
     for known, sought in stages:
         register(known, sought)
         path[:] = np.transpose([*map(_smooth_path, found.T, variance.T)])
+    # The path must be clear in a typical frame, and not only in the sum over all of them.
     excursions = (path - np.average(path, 0, 1 / variance)) / np.sqrt(count)
     lags = {1, max(count // 4, 1)}
     real = is_clear(excursions, variance) and any(_explains_change(data, path, lag) for lag in lags)

@@ -13,7 +13,6 @@ from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
 
 _SIDE = 20  # of a tile, in pixels; tiles overlap by half
-_COST = 0.08  # in variances of the pilot: the energy at which the last of all courses is half kept
 _PROFILE = np.sin(np.pi * (np.arange(_SIDE, dtype=np.float32) + 0.5) / _SIDE) ** 2
 _TAPER = np.outer(_PROFILE, _PROFILE).ravel()  # the tapers of overlapping tiles sum to 1
 
@@ -75,10 +74,11 @@ def _filter_tiles(
     whitened = (guide / noise).astype(float)
     energies, courses = np.linalg.eigh((whitened * weights.T) @ whitened.mT)
 
-    # After spatial denoising, the error grows more slowly than the number of courses that are kept.
-    # So each further course costs less than the one before. The exponents are empirical.
+    # A course is half kept if its energy equals its cost. That is at least the pilot's own noise.
+    # It is far more for the first few, since each of those adds much to the noise of the average
+    # of many frames. The numbers are empirical.
     error = np.mean((variance * exposure) @ weights / (usual * noise**2), axis=1) + 1e-12
-    costs = _COST * error * (frames / np.arange(frames, 0, -1)) ** 1.5
+    costs = error * (0.6 + 0.07 * (frames / np.arange(frames, 0, -1)) ** 1.5)
     odds = np.maximum(energies / costs, 0) ** 2.5
     odds[:, -1] = 1e9  # the strongest course holds the flux, however faint that is
     mix = ((courses * (odds / (1 + odds))[:, None]) @ courses.mT * noise / noise.mT).astype(
@@ -89,4 +89,5 @@ def _filter_tiles(
     squares = mix**2 / usual.mT + 1e-12
     total = squares.sum(axis=2, keepdims=True)
     relative = squares @ (exposure / usual) / total + 1e-6
-    return np.array([mix @ pilot + mix @ (residual / usual) / relative, total / relative]) * _TAPER
+    rate = mix @ pilot + mix @ (residual / usual) / relative
+    return np.array([rate * _TAPER, total / relative * _TAPER])

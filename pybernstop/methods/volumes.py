@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from pybernstop._checks import Floats, Integers
-from pybernstop._threads import thread_map
+from pybernstop._checks import Floats
 from pybernstop.denoiser.network import LEAST_FANO_FACTOR
 from pybernstop.denoiser.posterior import posterior
 from pybernstop.methods.estimator import Fit
 from pybernstop.methods.motion import denoise_sum, find_corners, track_motion
+from pybernstop.methods.pilot import make_pilot
 from pybernstop.methods.time_filter import filter_time
 from pybernstop.model.likelihoods import Likelihood, NegativeBinomial
 from pybernstop.model.registration import move, subpixel_gain
@@ -24,33 +24,29 @@ from pybernstop.model.registration import move, subpixel_gain
 _MOST_FRAMES, _MOST_VOXELS = 160, 2**25  # in a window; these bound the memory that is used
 _FEWEST_FRAMES = 16  # a window of no more than this is never halved
 _MARGIN = 4  # further frames at each end of a window
-_SLAB = 2**19  # voxels whose sections are denoised as one image
-_EVIDENCE = 10.0  # the χ² by which one frame must reject the sections
-_DISTRUST = 200  # such a bias counts this many times, so that the sections then have little weight
-_CLEAR = 5.5  # standard errors of a change whose height is fitted again
-_WIDTH, _WIDE = 9, 35  # pixels; the boxes in which local and wide changes are sought
+_CLEAR = 5.0  # standard errors of a change whose height is fitted again
+_WIDTH = 9  # pixels; the box in which it is fitted
 
 
 def denoise_stack(data: Likelihood, workers: int, register: bool = False) -> Fit:
     """The mean and variance of a signal of shape (frames, rows, columns), and the scene's shifts.
 
-    Motion is followed only if `register` is set. A long stack is taken in windows of time.
+    Motion is followed only if `register` is set. A long stack is halved until its windows fit in
+    memory, and until the aligned frames of each cover at most twice the area of one.
     """
     count, *shape = data.counts.shape
     mean, variance = np.empty(data.counts.shape), np.empty(data.counts.shape)
     steps, spans = np.zeros((count, 2)), [(0, count)]
+    longest = np.clip(_MOST_VOXELS // np.prod(shape), 2 * _FEWEST_FRAMES, _MOST_FRAMES)
     while spans:
         first, last = spans.pop()
         start = max(first - _MARGIN, 0)
         window, own = data[start : last + _MARGIN], slice(first - start, last - start)
         path: Floats = np.zeros((len(window.counts), 2))
-        fits = last - first <= np.clip(
-            _MOST_VOXELS // np.prod(shape), 2 * _FEWEST_FRAMES, _MOST_FRAMES
-        )
-        if fits and register and count > 1 and min(shape) >= 16:
+        if last - first <= longest and register and count > 1 and min(shape) >= 16:
             path = track_motion(window, workers)
         compact = np.prod(shape + np.ptp(path, axis=0)) <= 2 * np.prod(shape)
-        if last - first > _FEWEST_FRAMES and not (fits and compact):
+        if last - first > _FEWEST_FRAMES and not (last - first <= longest and compact):
             spans += [(first, (first + last) // 2), ((first + last) // 2, last)]
         else:
             mean[first:last], variance[first:last] = (
@@ -62,9 +58,10 @@ def denoise_stack(data: Likelihood, workers: int, register: bool = False) -> Fit
 
 def _denoise_window(data: Likelihood, path: Floats, workers: int) -> tuple[Floats, Floats]:
     """The mean and variance, for a scene that moves along this `path`."""
-    alone, doubt = posterior(data, workers, axis=0)
+    alone, alone_variance = posterior(data, workers, axis=0)
     if len(path) == 1 or not data.counts.any():
-        return alone, doubt
+        return alone, alone_variance
+    # Rates are in units of the typical one from here on, so that single precision can hold them.
     corners, unit, shape = find_corners(path), data.typical, alone.shape[1:]
     size = [*(corners.max(axis=0) + shape)]
 
@@ -83,9 +80,12 @@ def _denoise_window(data: Likelihood, path: Floats, workers: int) -> tuple[Float
     counts, exposure, baseline = (
         align(x / fano) for x in (data.counts, unit * data.sensitivity, data.baseline)
     )
-    alone, doubt = align(alone / unit, "edge") / gain, align(doubt / unit**2, "edge") / gain**2
+    alone, alone_variance = (
+        align(alone / unit, "edge") / gain,
+        align(alone_variance / unit**2, "edge") / gain**2,
+    )
     mean, variance = _denoise_at_rest(
-        NegativeBinomial(counts, exposure * gain, baseline), alone, doubt, workers
+        NegativeBinomial(counts, exposure * gain, baseline), alone, alone_variance, workers
     )
     mean, variance = (
         np.array([move(*pair, shape) for pair in zip(values, -corners, strict=True)], float)
@@ -95,16 +95,14 @@ def _denoise_window(data: Likelihood, path: Floats, workers: int) -> tuple[Float
 
 
 def _denoise_at_rest(
-    data: Likelihood, alone: Floats, doubt: Floats, workers: int
+    data: Likelihood, alone: Floats, alone_variance: Floats, workers: int
 ) -> tuple[Floats, Floats]:
     """The mean and variance for Poisson counts, given those of each frame alone."""
-    pilot, spread = _make_pilot(data, alone, doubt, workers)
-    offset = np.sum(np.broadcast_to(data.baseline, pilot.shape), axis=0) / (
-        data.exposure.sum(axis=0) + 1e-12
-    )
-    offset = np.broadcast_to(offset, pilot.shape)
+    pilot, pilot_variance = make_pilot(data, alone, alone_variance, workers)
+    background = np.broadcast_to(data.baseline, pilot.shape).sum(axis=0)
+    offset = np.broadcast_to(background / (data.exposure.sum(axis=0) + 1e-12), pilot.shape)
     rate, gathered = filter_time(
-        data.counts - data.mean(pilot), data.exposure, pilot, spread, offset, workers
+        data.counts - data.mean(pilot), data.exposure, pilot, pilot_variance, offset, workers
     )
     gathered = gathered.astype(float)
     filtered = NegativeBinomial(
@@ -116,78 +114,6 @@ def _denoise_at_rest(
     mean += share * (pilot - mean)
     change = _refit_changes(data, mean)
     return mean + change, variance + change**2
-
-
-def _make_pilot(
-    data: Likelihood, alone: Floats, doubt: Floats, workers: int
-) -> tuple[Floats, Floats]:
-    """The three estimates from planes, weighted by their inverse errors, and a variance.
-
-    The variance tends to 0 where frames are unrelated, so that the filter then keeps them apart.
-    """
-    own, total = _box(doubt, 3) + 1e-12, (data.exposure > 0).astype(np.float32)
-    mean, related = alone * total, np.zeros_like(alone)
-    for axis in 1, 2:
-        estimate, variance = _denoise_sections(data, axis, workers)
-        estimate = _match_brightness(data, estimate)
-        lasting, sudden = _find_biases(data, estimate, alone, doubt)
-        variance = _box(variance, 3) + 1e-3 * own + _DISTRUST * lasting
-        weight = own / (variance + _DISTRUST * sudden)
-        mean += weight * estimate
-        total += weight
-        related += own / variance
-    return mean / total, 3 * own * related / (1 + related) ** 2
-
-
-def _find_biases(
-    data: Likelihood, estimate: Floats, alone: Floats, doubt: Floats
-) -> tuple[Floats, Floats]:
-    """Two maps of how far the squared error of an `estimate` exceeds that of the single frames.
-
-    Sections assume that each frame resembles the next. That fails in all frames if they are
-    unrelated (the first map), and in a few of them at a sudden change (the second). The errors are
-    Stein's estimates: single frames gain twice their variance merely by following the noise.
-    """
-    expected, allowance = data.mean((alone + estimate) / 2), doubt * data.exposure
-    excess = 2 * (alone - estimate) * (data.counts - expected) - 2 * allowance
-    # Unrelated frames must lose nothing, so there the sections have to win by a margin.
-    sums = np.sum(excess + 1.2 * allowance, axis=0), data.exposure.sum(axis=0)
-    lasting = _box(sums[0], 2 * _WIDE) / (_box(sums[1], 2 * _WIDE) + 1e-12)
-    excess -= _EVIDENCE / _WIDTH**2 * expected / (data.exposure + 1e-12)
-    return lasting, np.max(_box(excess, _WIDTH) / (_box(data.exposure, _WIDTH) + 1e-12), axis=0)
-
-
-def _match_brightness(data: Likelihood, estimate: Floats) -> Floats:
-    """`estimate`, scaled to the counts of each frame over a wide box, where they clearly differ.
-
-    Sections smooth away a flicker that is too faint to be seen in any one of them.
-    """
-    expected = _box(data.mean(estimate), _WIDE) + 1e-12
-    missed = _box(data.counts, _WIDE) - expected
-    odds = np.minimum(_WIDE**2 * missed**2 / expected / 3**2, 100) ** 2
-    excess = missed / (_box(data.exposure * estimate, _WIDE) + 1e-12)
-    return np.asarray(estimate * np.maximum(1 + excess * odds / (1 + odds), 0))
-
-
-def _denoise_sections(data: Likelihood, axis: int, workers: int) -> Floats:
-    """The prior's mean and variance in the planes that hold time, in turn along `axis`.
-
-    The planes are short, so they are laid end to end as one image, every second one reversed.
-    """
-    result = np.empty((2, *data.counts.shape), np.float32)
-    frames, count = len(data.counts), data.counts.shape[axis]
-    planes, times = np.indices((count, frames))
-    times[1::2] = times[1::2, ::-1]
-
-    def denoise_slab(slab: Integers) -> None:
-        time, plane, whole = times[slab].ravel(), planes[slab].ravel(), slice(None)
-        index = (time, plane, whole) if axis == 1 else (time, whole, plane)
-        image = data[index].only(np.ones(1))  # in double precision
-        result[0][index], result[1][index] = posterior(image, max(workers // len(slabs), 1))
-
-    slabs = np.array_split(np.arange(count), min(1 + data.counts.size // _SLAB, count))
-    thread_map(denoise_slab, slabs, workers)
-    return result
 
 
 def _refit_changes(data: Likelihood, mean: Floats) -> Floats:
@@ -205,19 +131,11 @@ def _refit_changes(data: Likelihood, mean: Floats) -> Floats:
     jumps = [mean - correlate1d(mean, side, 0, mode="mirror") for side in (earlier, earlier[::-1])]
     shape, expected = np.hypot(*jumps), data.mean(mean)
     weight = shape * data.exposure / (expected + 0.1 * data.exposure + 1e-12)
-    missed, noise = (
-        add_up(weight * (data.counts - expected)),
-        np.maximum(add_up(weight**2 * expected), 1e-20),
-    )
+    missed = add_up(weight * (data.counts - expected))
+    noise = np.maximum(add_up(weight**2 * expected), 1e-20)
+    # The test is of the whole jump that the counts show, from the four frames before or after.
     shown = np.maximum(*((missed + add_up(weight * data.exposure * x)) ** 2 for x in jumps))
     odds = np.minimum(shown / (_CLEAR**2 * noise), 100) ** 6
-    doubt = np.minimum(missed**2 / noise, 100) ** 2  # a residual within its noise is left
+    misfit = np.minimum(missed**2 / noise, 100) ** 2  # a residual within its noise is left alone
     height = missed / np.maximum(add_up(weight * data.exposure * shape), 1e-20)
-    return np.asarray(np.maximum(shape * height * odds / (1 + odds) * doubt / (1 + doubt), -mean))
-
-
-def _box(values: Floats, width: int) -> Floats:
-    """The mean over a square in each frame, or zero where that is negative."""
-    from scipy.ndimage import uniform_filter
-
-    return np.maximum(uniform_filter(values, width, axes=(-2, -1)), 0)
+    return np.asarray(np.maximum(shape * height * odds / (1 + odds) * misfit / (1 + misfit), -mean))

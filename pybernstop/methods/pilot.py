@@ -1,0 +1,98 @@
+"""A first estimate of a stack at rest, from the prior's estimates in its three sets of planes.
+
+The planes that hold time are called sections. They pool the frames, but blur sudden changes, so
+the estimate of each frame alone takes their place wherever the counts reject them.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pybernstop._checks import Floats, Integers
+from pybernstop._threads import thread_map
+from pybernstop.denoiser.posterior import posterior
+from pybernstop.model.likelihoods import Likelihood
+
+_SLAB = 2**19  # voxels whose sections are denoised as one image
+_WIDTH, _WIDE = 9, 35  # pixels; the boxes in which local and wide changes are sought
+_EVIDENCE = 10.0  # the χ² by which one frame must reject the sections
+_BIAS_FACTOR = 200  # a bias counts this many times, so that rejected sections have little weight
+
+
+def make_pilot(
+    data: Likelihood, alone: Floats, alone_variance: Floats, workers: int
+) -> tuple[Floats, Floats]:
+    """The three estimates from planes, weighted by their inverse errors, and a variance.
+
+    The variance tends to 0 where frames are unrelated, so that the filter then keeps them apart.
+    """
+    own, total = _box(alone_variance, 3) + 1e-12, (data.exposure > 0).astype(np.float32)
+    mean, related = alone * total, np.zeros_like(alone)
+    for axis in 1, 2:
+        estimate, variance = _denoise_sections(data, axis, workers)
+        estimate = _match_brightness(data, estimate)
+        lasting, sudden = _find_biases(data, estimate, alone, alone_variance)
+        variance = _box(variance, 3) + 1e-3 * own + _BIAS_FACTOR * lasting
+        weight = own / (variance + _BIAS_FACTOR * sudden)
+        mean += weight * estimate
+        total += weight
+        related += own / variance
+    return mean / total, 3 * own * related / (1 + related) ** 2
+
+
+def _find_biases(
+    data: Likelihood, estimate: Floats, alone: Floats, alone_variance: Floats
+) -> tuple[Floats, Floats]:
+    """Two maps of how far the squared error of an `estimate` exceeds that of the single frames.
+
+    Sections assume that each frame resembles the next. That fails in all frames if they are
+    unrelated (the first map), and in a few of them at a sudden change (the second). The errors are
+    Stein's estimates: single frames gain twice their variance merely by following the noise.
+    """
+    expected, allowance = data.mean((alone + estimate) / 2), alone_variance * data.exposure
+    excess = 2 * (alone - estimate) * (data.counts - expected) - 2 * allowance
+    # Unrelated frames must lose nothing, so there the sections have to win by a margin.
+    sums = np.sum(excess + 1.2 * allowance, axis=0), data.exposure.sum(axis=0)
+    lasting = _box(sums[0], 2 * _WIDE) / (_box(sums[1], 2 * _WIDE) + 1e-12)
+    excess -= _EVIDENCE / _WIDTH**2 * expected / (data.exposure + 1e-12)
+    return lasting, np.max(_box(excess, _WIDTH) / (_box(data.exposure, _WIDTH) + 1e-12), axis=0)
+
+
+def _match_brightness(data: Likelihood, estimate: Floats) -> Floats:
+    """`estimate`, scaled to the counts of each frame over a wide box, where they clearly differ.
+
+    Sections smooth away a flicker that is too faint to be seen in any one of them.
+    """
+    expected = _box(data.mean(estimate), _WIDE) + 1e-12
+    missed = _box(data.counts, _WIDE) - expected
+    odds = np.minimum(_WIDE**2 * missed**2 / expected / 3**2, 100) ** 2
+    excess = missed / (_box(data.exposure * estimate, _WIDE) + 1e-12)
+    return np.asarray(estimate * np.maximum(1 + excess * odds / (1 + odds), 0))
+
+
+def _denoise_sections(data: Likelihood, axis: int, workers: int) -> Floats:
+    """The prior's mean and variance in the planes that hold time, in turn along `axis`.
+
+    The planes are short, so they are laid end to end as one image, every second one reversed.
+    """
+    result = np.empty((2, *data.counts.shape), np.float32)
+    frames, count = len(data.counts), data.counts.shape[axis]
+    planes, times = np.indices((count, frames))
+    times[1::2] = times[1::2, ::-1]
+
+    def denoise_slab(slab: Integers) -> None:
+        time, plane, whole = times[slab].ravel(), planes[slab].ravel(), slice(None)
+        index = (time, plane, whole) if axis == 1 else (time, whole, plane)
+        image = data[index].only(np.ones(1))  # in double precision
+        result[0][index], result[1][index] = posterior(image, max(workers // len(slabs), 1))
+
+    slabs = np.array_split(np.arange(count), min(1 + data.counts.size // _SLAB, count))
+    thread_map(denoise_slab, slabs, workers)
+    return result
+
+
+def _box(values: Floats, width: int) -> Floats:
+    """The mean over a square in each frame, or zero where that is negative."""
+    from scipy.ndimage import uniform_filter
+
+    return np.maximum(uniform_filter(values, width, axes=(-2, -1)), 0)
