@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 _SHOWN: ContextVar[Any] = ContextVar("progress bar", default=None)
-# A graphical program sets this to a function that makes a bar like tqdm's from a total and a unit.
-BAR_MAKER: ContextVar[Callable[[int, str], Any] | None] = ContextVar("bar maker", default=None)
+# A graphical program sets this to a tqdm bar of its own, from which it then reads the progress.
+GIVEN_BAR: ContextVar[Any] = ContextVar("given progress bar", default=None)
 
 
 class Progress:
@@ -40,20 +40,19 @@ def progress_bar(wanted: bool, total: int, unit: str) -> Iterator[Progress]:
     if not wanted or _SHOWN.get() is not None:
         yield Progress(_SHOWN.get(), step=0) if wanted else SILENT
         return
-    with (BAR_MAKER.get() or _make_text_bar)(total, unit) as bar:
+    from tqdm import tqdm
+
+    if (bar := GIVEN_BAR.get()) is None:
+        # A notebook's stream is no terminal, but it draws a text bar, which needs no widgets.
+        disable, delay = (False, 0) if "ipykernel" in sys.modules else (None, 1)
+        bar = tqdm(total=total, unit=unit, disable=disable, leave=False, delay=delay, miniters=0)
+    with bar:
+        bar.total = total
         token = _SHOWN.set(bar)
         try:
             yield Progress(bar)
         finally:
             _SHOWN.reset(token)
-
-
-def _make_text_bar(total: int, unit: str) -> Any:
-    from tqdm import tqdm
-
-    # A notebook's stream is no terminal, but it draws a text bar, which needs no widgets.
-    disable, delay = (False, 0) if "ipykernel" in sys.modules else (None, 1)
-    return tqdm(total=total, unit=unit, disable=disable, leave=False, delay=delay, miniters=0)
 
 
 def clear_bar() -> None:
