@@ -138,11 +138,8 @@ class Sample:
         Comparing each pixel's own passes would not do: a pixel that was bright by chance is given
         more trials, and then appears to fade.
         """
-        rate, earlier, image = (
-            self.bleaching,
-            _mean_dose(self.trials, cell),
-            self.reconstruct(cell)[1],
-        )
+        rate, earlier = self.bleaching, _mean_dose(self.trials, cell)
+        image = self.reconstruct(cell)[1]
         # New trials come at a dose that is higher by `later`, on average. The best weight of a
         # residual, given the noise in both the pass and the image, is then earlier/2.
         later, weights = (earlier + dose) / 2, earlier / 2
@@ -154,13 +151,11 @@ class Sample:
             fading = np.exp(-rate * earlier) * _mean_brightness(rate, dose)
             faded = scale * fading / _mean_brightness(rate, earlier)
             missing, slope = np.sum(faded * image.mean) - seen, np.sum(later * faded * image.mean)
-            variance = (
-                slope + np.sum(later * weights * new.baseline) + np.sum(faded * bias) ** 2 + 1e-100
-            )
+            variance = slope + np.sum(later * weights * new.baseline) + np.sum(faded * bias) ** 2
             rate += float(missing / (slope + 1e-100))
             if rate <= 0 or missing**2 < 0.1 * variance:
                 break
-        self.rate_sums = self.rate_sums + slope**2 / variance * np.array([rate, 1])
+        self.rate_sums = self.rate_sums + slope**2 / (variance + 1e-100) * np.array([rate, 1])
         weighted, precision = self.rate_sums.tolist()
         if self.bleaching or weighted > _CLEAR_BLEACHING * math.sqrt(precision):
             self.bleaching = max(weighted / precision, 0.0)
