@@ -18,7 +18,7 @@ _CLEAR_BLEACHING = 3.5  # standard errors
 # The light predicted for a pass may be off by these fractions of itself and of the image's standard
 # errors, however many pixels there are (empirical).
 _LIGHT_ERROR, _IMAGE_BIAS = 0.005, 0.1
-_LEAST_SHIFT = 0.5  # pixels; a smaller drift is not followed
+_LEAST_SHIFT = 0.75  # pixels; a smaller drift displaces the image a little, but hardly blurs it
 _SHIFT_ERROR = 0.03  # pixels; errors in the image limit a shift's accuracy to about this
 _SELECTION = 2.5  # on a shift's variance, as plans favour where the image is too bright (empirical)
 _REACH = 8  # pixels around the last shift that are searched

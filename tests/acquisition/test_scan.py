@@ -353,8 +353,8 @@ def test_blocks_keep_two_thirds_of_the_gain_on_real_pulses(measured_data, block)
     reference = pulses[1::2].mean(axis=0)
     totals = np.insert(pulses[::2].cumsum(axis=0, dtype=np.uint8), 0, 0, axis=0)
 
-    def decibels(block):  # the reference is a mean over the plant's drift, so that is not followed
-        scan = bs.Scan(reference.shape, 24, max_trials=100, block=block, follow=False)
+    def decibels(block):
+        scan = bs.Scan(reference.shape, 24, max_trials=100, block=block)
         while (plan := scan.ask()) is not None:
             reached = np.take_along_axis(totals, (scan.trials + plan)[None], axis=0)[0]
             scan.tell(reached - scan.counts, plan)
