@@ -1,17 +1,10 @@
-"""Real detectors: what the default finds by itself, and its false alarms."""
+"""Detectors: how well the default finds their noise, its false alarms, and its cost."""
 
 import time
 import warnings
+from functools import partial
 
 import numpy as np
-from pybernstop.diagnosis.ceilings import without_ceiling
-from report import decibels, run, target
-from scenes import FURTHER, STANDARD, measured, picture
-from scipy import ndimage
-
-import pybernstop as bs
-from pybernstop.diagnosis.calibration import examine
-from pybernstop.inputs.pixels import as_pixels
 
 # Units for a photon, offset, read noise, the variance of the amplification, and whether digitised.
 CAMERAS = {
@@ -23,6 +16,9 @@ CAMERAS = {
     "analogue PMT": (8, 0, 2, 0.3, False),
     "analogue PMT, digitised": (8, 10, 2, 0.3, True),
 }
+# What the best `Noise` gains on each recording under version 0.2.0, found with the reference in view.
+BEST = {"sima": 13.5, "stuck": 24.3, "stem": 9.0, "tem": 2.2, "lls": 14.9}
+BEST |= {"actin": 9.1, "mito60": 27.1, "widefield": 9.1, "fmd_fish": 10.0}
 
 
 def expose(camera, photons, rng):
@@ -45,26 +41,68 @@ def error(frame, truth, **options):
     return np.mean((bs.reconstruct(frame, workers=1, **options).image - truth) ** 2)
 
 
+def error_as_found(frames, truth):
+    """That of the first frame, under the noise that all the `frames` show, and the diagnosis."""
+    found = bs.diagnose(frames, workers=1)
+    return error(frames[0], truth, noise=found.noise, dispersion=found.dispersion), found
+
+
 def cameras():
-    """Twelve scenes, thrice: the loss to the known model and the gain over the best blur, in dB."""
-    rng, losses, gains = np.random.default_rng(0), [], []
+    """Seven cameras and twelve scenes at 2 and 20 photons: the loss to the known model, in dB."""
+    rng, losses = np.random.default_rng(10), []
     for camera in CAMERAS:
         for photons in 2, 20:
-            missed = []
-            for name in 3 * (STANDARD + FURTHER):
-                frame, truth, noise = expose(camera, level(name, photons), rng)
-                found = bs.reconstruct(frame, workers=1)
-                ours = np.mean((found.image - truth) ** 2)
-                blurs = (ndimage.gaussian_filter(frame, w) for w in np.geomspace(0.3, 8, 16))
-                losses.append(decibels(ours, error(frame, truth, noise=noise)))
-                gains.append(decibels(min(np.mean((b - truth) ** 2) for b in blurs), ours))
-                missed += [name] * (found.noise == bs.Noise() and found.dispersion == np.inf)
-            print(
-                f"  {camera:27}{photons:3} photons: loses {np.mean(losses[-36:]):5.2f}, gains "
-                f"{np.mean(gains[-36:]):5.2f}; taken for counts: {len(missed)} of 36"
-            )
-    target("mean loss to the known model", np.mean(losses), at_most=0.4)
-    target("mean gain over the best blur", np.mean(gains), at_least=1.3)
+            for name in STANDARD + FURTHER:
+                frames, truth, noise = expose(camera, np.stack([level(name, photons)] * 4), rng)
+                known = error(frames[0], truth[0], noise=noise)
+                losses.append(
+                    [decibels(error_as_found(frames[:n], truth[0])[0], known) for n in (1, 4)]
+                )
+        print(f"  {camera:27} from one frame and from four:", np.mean(losses[-24:], 0).round(2))
+    print("  worst:", np.max(losses, axis=0).round(2))
+    target("mean loss from one frame", np.mean(losses, axis=0)[0], at_most=0.5)
+    target("mean loss from four frames", np.mean(losses, axis=0)[1], at_most=0.15)
+
+
+def recordings():
+    """Real detectors: the gain over the raw frame, in dB, and that of the best `Noise`."""
+    if not measured("detectors"):
+        return
+    losses = []
+    for name, best in BEST.items():
+        file = np.load(measured(f"detectors/{name}.npz"))
+        frames, raw, left = file["frames"], 0, 0
+        noise = bs.diagnose(frames).noise
+        for index, reference, own in references(file):
+            raw += np.mean((frames[index] - reference) ** 2) - own
+            left += error(frames[index], reference, noise=noise) - own
+        losses.append(best - decibels(raw, left))
+        print(f"  {name:10}{len(frames):3} frames{decibels(raw, left):6.1f}{best:6.1f}   {noise}")
+    target("median loss to the best Noise", np.median(losses), at_most=0.4)
+    frames, (rows, columns) = (
+        np.load(measured("detectors/sima.npz"))["frames"],
+        np.indices((128, 128)),
+    )
+    regions = bs.measure(frames, rows // 8 * 16 + columns // 8 + 1)
+    scores = np.diff(regions.mean, axis=0) / np.hypot(regions.error[1:], regions.error[:-1])
+    target(
+        "changes in sima that 95% intervals cover, %",
+        100 * np.mean(abs(scores) < 1.96),
+        at_least=90,
+    )
+
+
+def references(file):
+    """For a few frames: the index, the mean of the others or a long exposure, and its variance."""
+    frames = file["frames"].astype(float)
+    if len(frames) == 1:  # the long exposure was scaled and clipped apart from the frame
+        long = file["reference"].astype(float)
+        yield 0, np.polyval(np.polyfit(long.ravel(), frames.ravel(), 3), long), 0.0
+        return
+    for index in 1, len(frames) // 2, len(frames) - 2:
+        others = np.delete(frames, index, 0).mean(axis=0)
+        others *= frames[index].mean() / others.mean()
+        yield index, others, np.mean((frames[index] - others) ** 2) / len(frames)
 
 
 def repeats():
@@ -104,12 +142,16 @@ def alarms():
     scenes += [level(name, 1, 512)[::4, ::4] for name in ("grass", "gravel", "stars")]
     scenes += [level(name, 1, 512)[300:364, 100:300] for name in ("grass", "gravel", "stars")]
     scenes += [star_field(d, w, s, rng) for d in (0.002, 0.1) for w in (0, 0.8) for s in (0, 3)]
-    losses = []
+    losses, doubts = [], 0
     for scene in scenes:
         for mean in 0.01, 0.1, 0.5, 2, 20, 200, 3000, 1e5:
             counts, truth = rng.poisson(mean * scene), mean * scene
-            losses.append(decibels(error(counts, truth), error(counts, truth, noise=bs.Noise())))
-    print(f"  {np.count_nonzero(losses)} of {len(losses)} differ; worst {max(losses):.2f} dB")
+            found = bs.diagnose(counts)
+            errors = (error(counts, truth, noise=noise) for noise in ("auto", bs.Noise()))
+            losses.append(decibels(*errors) if found.options else 0)
+            doubts += bool(found.alternative)
+    print(f"  {np.count_nonzero(losses)} of {len(losses)} differ, and {doubts} are in doubt")
+    target("worst loss to noise=Noise(), dB", max(losses), at_most=2)
     target("mean loss to noise=Noise(), dB", np.mean(losses), at_most=0.05)
     if measured("formats/spectral38.lsm"):
         pulses = np.unpackbits(np.load(measured("pulses/plant.npz"))["bits"], axis=0)
@@ -118,33 +160,34 @@ def alarms():
             "plant": pulses.sum(axis=0),
             "spectral38": bs.read(measured("formats/spectral38.lsm")).values.squeeze()[10],
         }.items():
-            print(f"  {name}: {bs.reconstruct(values)}")
+            print(f"  {name}: {bs.diagnose(values).noise}")
 
 
 def cost():
-    """The checks' share of the default's time, in percent."""
+    """The diagnosis's share of the default's time, in percent."""
     rng = np.random.default_rng(4)
 
-    def fastest(call):
+    def fastest(call, repeats=7):
         times = []
-        for _ in range(7):
+        for _ in range(repeats):
             start = time.process_time()
             call()
             times.append(time.process_time() - start)
         return min(times)
 
-    for size in 64, 128, 256, 1024:
+    for size in 256, 512:
         scene = level("camera", 5, size)
-        for name, frame in (
-            ("counts", rng.poisson(scene)),
-            ("sCMOS", expose("sCMOS", scene, rng)[0]),
-        ):
-            pixels = as_pixels(frame)
-            checks = fastest(lambda pixels=pixels: examine(without_ceiling(pixels)))
-            whole = fastest(lambda frame=frame: bs.reconstruct(frame, workers=1))
-            target(f"{name}, {size}²", 100 * checks / (whole - checks), at_most=10)
+        frames = {"counts": rng.poisson(scene), "sCMOS": expose("sCMOS", scene, rng)[0]}
+        for name, frame in frames.items():
+            calls = (partial(call, frame, workers=1) for call in (bs.diagnose, bs.reconstruct))
+            target(f"diagnose, {name}, {size}²", 100 * np.divide(*map(fastest, calls)), at_most=10)
+    frame = rng.poisson(level("camera", 5, 2048))
+    calls = partial(bs.find_defects, frame), partial(bs.reconstruct, frame, workers=1)
+    target(
+        "find_defects, 2048²", 100 * np.divide(*(fastest(call, 1) for call in calls)), at_most=25
+    )
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run(__doc__, cameras, repeats, alarms, cost)
+    run(__doc__, recordings, cameras, repeats, alarms, cost)

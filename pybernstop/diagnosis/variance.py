@@ -160,15 +160,10 @@ def _weigh_excess(
 
     fits = _ramp("fits", min(curve.average(straight), curve.average(curved)))
     lead, strong = (curved.sum() - straight.sum()) / _CLEAR, _ramp("strong", 1 / r)
-    spread = np.cov(curve.mean, aweights=curve.error**-2, bias=True)
-    contrast, colour = (
-        8**2 * spread / curve.average(curve.power * curve.sums),
-        curve.average(curve.colour),
-    )
-    graded, implied = (
-        _ramp("graded", contrast),
-        1 / _spectrum(colour.clip(0))[:, 3:].mean(axis=1).prod(),
-    )
+    colour = curve.average(curve.colour)
+    implied = 1 / _spectrum(colour.clip(0))[:, 3:].mean(axis=1).prod()  # the power of sums
+    spread = 8**2 * np.cov(curve.mean, aweights=curve.error**-2, bias=True)
+    graded = _ramp("graded", contrast := spread / curve.average(curve.power * curve.sums))
 
     # In one frame, noise is white along one axis at least, and is skewed as photons are. A grain
     # is less skewed. Point sources are more so, but on a flat, black field they look the same as
@@ -191,8 +186,9 @@ def _weigh_excess(
     if curve is not own:
         # Between frames of one scene, noise may have any colour. Motion has a colour too, but it
         # changes the blocks' sums by more or less than that colour implies.
-        mismatch = max(abs(math.log(curve.average(curve.sums) / implied + TINY)), -colour.min())
-        belief = max(belief, graded * max(fits * is_white(mismatch), is_white(abs(colour).mean())))
+        mismatch = abs(math.log(curve.average(curve.sums) / implied + TINY)) - 2 * chance
+        coloured = fits * is_white(max(mismatch, -colour.min(), 0)) * _ramp("graded", contrast / 2)
+        belief = max(belief, coloured * skewed, graded * is_white(abs(colour).mean()))
     possible = fits * max(unfiltered, filtered) > 0.5
     return (
         belief * _ramp("excess", excess - chance),
