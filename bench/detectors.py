@@ -5,6 +5,11 @@ import warnings
 from functools import partial
 
 import numpy as np
+from report import decibels, run, target
+from scenes import FURTHER, STANDARD, measured, picture
+from scipy import ndimage
+
+import pybernstop as bs
 
 # Units for a photon, offset, read noise, the variance of the amplification, and whether digitised.
 CAMERAS = {
@@ -16,7 +21,7 @@ CAMERAS = {
     "analogue PMT": (8, 0, 2, 0.3, False),
     "analogue PMT, digitised": (8, 10, 2, 0.3, True),
 }
-# What the best `Noise` gains on each recording under version 0.2.0, found with the reference in view.
+# The gain of the best `Noise` on each recording under 0.2.0, found with the reference in view.
 BEST = {"sima": 13.5, "stuck": 24.3, "stem": 9.0, "tem": 2.2, "lls": 14.9}
 BEST |= {"actin": 9.1, "mito60": 27.1, "widefield": 9.1, "fmd_fish": 10.0}
 

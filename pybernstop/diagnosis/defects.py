@@ -163,8 +163,8 @@ def _find_outliers(data: Likelihood, abrupt: float, margin: bool) -> Booleans:
     """Pixels and small clusters that are far above or below their surroundings, with sharp edges.
 
     An edge is sharp if a few neighbours of a pixel show less than the fraction `abrupt` of its
-    excess, allowing for the texture around it. With a `margin`, noise is allowed for too, and the
-    pixel must differ from its surroundings by a factor of two.
+    excess. With a `margin`, they are allowed a standard deviation of noise, and the pixel must
+    differ from its surroundings by a factor of two.
     """
     from scipy.ndimage import binary_propagation
 
@@ -175,17 +175,17 @@ def _find_outliers(data: Likelihood, abrupt: float, margin: bool) -> Booleans:
     low, high = np.quantile(_windows(rates, 9, suspects), [0.25, 0.75], axis=1)
     near = _sort_neighbours(np.where(data.sensitivity > 0, rates, np.nan), suspects)
     scatter = np.sqrt(own.unit_variance(np.maximum(high, data.typical)) / own.sensitivity)
-    slack = np.maximum(margin * scatter, (high - low) / 2 - scatter)
     # No scene has a pit as narrow as a star can be, so a dead pixel need be less abrupt.
     for sign, base, limit, fraction in (1, low, high, abrupt), (-1, high, low, abrupt**0.5):
         outlying, edges = np.zeros((2, *rates.shape), bool)
         expected = np.maximum(own.mean(limit) * 2.0 ** (sign * margin), 0.5)
         far = count_deviance(own.counts, expected, data.dispersion) > _CHANCE
-        outlying[suspects] = far & (sign * (own.counts - expected) > 0)
+        far &= sign * (own.counts - expected) > 0
         ranked, excess = sign * (near[:, ::sign] - base[:, None]), sign * (rates[suspects] - base)
-        sharp = ranked[:, ndim] + slack < fraction * excess
-        edges[suspects] = sharp & (2 * excess > ranked[:, -1])
-        found |= binary_propagation(edges & outlying, np.ones((3,) * ndim), outlying)
+        sharp = ranked[:, ndim] + margin * scatter < fraction * excess
+        edges[suspects] = far & sharp & (2 * excess > ranked[:, -1])
+        outlying[suspects] = far & (excess > 4 * (high - low))  # Tukey's "far out"
+        found |= binary_propagation(edges, np.ones((3,) * ndim), outlying)
     return found
 
 

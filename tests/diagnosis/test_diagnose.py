@@ -137,7 +137,7 @@ def test_a_mark_for_no_data_leaves_counts_as_counts(value, dtype):
 
 @pytest.mark.parametrize("side", [2, 3])
 def test_hot_clusters_in_dark_frames(side):
-    hot = (Y % 13 < side) & (X % 17 < side) & (X > 5) & (Y > 5)
+    hot = (side > Y % 13) & (side > X % 17) & (X > 5) & (Y > 5)
     frames = np.random.default_rng(0).random((200, *X.shape)) < np.where(hot, 0.5, 0.002)
     assert np.array_equal(bs.find_defects(frames), hot)
 
