@@ -47,9 +47,10 @@ def diagnose(
 
     Parameters
     ----------
-    counts, trials, noise, dispersion, exposure, background, psf, boundary, operator, shape, mask, axes, workers, rng
-        As for `reconstruct`. What is given is kept. Of a Dask array only a sample is read at once,
-        and the mask is lazy.
+    counts, trials, exposure, background, mask, axes
+        As for `reconstruct`. Of a Dask array only a sample is read at once, and the mask is lazy.
+    noise, dispersion, psf, boundary, operator, shape, workers, rng
+        As for `reconstruct`. A noise or a dispersion that is given is kept.
 
     Returns
     -------
@@ -64,11 +65,16 @@ def diagnose(
     >>> found = diagnose(frames)
     >>> round(found.noise.gain), bool(found.mask[:, :, 20].all()), sorted(found.options)
     (4, True, ['mask', 'noise'])
-    """  # noqa: E501
-    model = {"noise": noise, "dispersion": dispersion, "psf": psf, "boundary": boundary}
+    """
+    model: dict[str, Any] = {
+        "noise": noise,
+        "dispersion": dispersion,
+        "psf": psf,
+        "boundary": boundary,
+    }
     model |= {"operator": operator, "shape": shape, "axes": axes, "workers": workers, "rng": rng}
     arrays = {"trials": trials, "exposure": exposure, "background": background, "mask": mask}
-    data, options = prepare_call(counts, arrays, "auto", set(), **model)  # type: ignore[arg-type]
+    data, options = prepare_call(counts, arrays, "auto", set(), **model)
     if data.lazy and operator is None:
         from pybernstop.tiling import diagnose_lazily
 
@@ -84,7 +90,7 @@ def diagnose(
     return _join_channels(found, data.stack, data.label_map(left_out, attributes=False))
 
 
-def _join_channels(found: NDArray[np.object_], stack: Stack, mask: Any) -> Diagnosis:
+def _join_channels(found: NDArray[Any], stack: Stack, mask: Any) -> Diagnosis:
     """One diagnosis of the whole array, from that of each signal."""
     masks = mask.data if hasattr(mask, "dims") else mask
     channels = []

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import dask.array as da
 import numpy as np
@@ -224,8 +224,8 @@ def _diagnose(
         task = partial(_diagnose_channel, options, read, len(cuts), stack.may_differ)
         keys = [(x.name, *(0,) * x.ndim) for x in inputs]
         name = f"diagnose-{uuid.uuid4().hex}"
-        graph = HighLevelGraph.from_collections(name, {(name, 0): (task, *keys)}, inputs)  # type: ignore[dict-item]
-        channels.append(da.Array(graph, name, ((1,),), meta=np.empty(0, object)))  # type: ignore[no-untyped-call]
+        graph = HighLevelGraph.from_collections(name, {(name, 0): (task, *keys)}, inputs)
+        channels.append(da.Array(graph, name, ((1,),), meta=np.empty(0, object)))
     found = da.concatenate(channels).reshape(*stack.channels, *[1] * len(stack.axes)).rechunk(1)
     return da.broadcast_to(found, excerpts.shape, excerpts.chunks)
 
@@ -300,7 +300,7 @@ def _merge(sampler: Sampler, draws: NDArray[Any], axis: object, keepdims: bool) 
 
 def _choose(options: Options, _: object, shared: Any, *excerpt: Any) -> tuple[Diagnosis, Choice]:
     """A signal's diagnosis and settings. Its `excerpt` is given only if either may need it."""
-    pixels, importance = excerpt[0].item() if excerpt else (None, 1.0)
+    pixels, importance = excerpt[0].item() if excerpt else cast(Any, (None, 1.0))
     found = shared.item() or diagnose_alone(pixels, options)
     settings = apply_findings(found, options)
     choice = known_settings(settings)

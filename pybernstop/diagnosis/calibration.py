@@ -64,8 +64,10 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
         step = math.ceil((count * math.prod(stack.shape) / _MOST_VALUES) ** (1 / len(stack.shape)))
         index = *np.unravel_index(range(count), stack.outer), *[np.s_[::step]] * len(stack.shape)
         sample = leave_out_defects(signals.part(index), None, image=len(stack.shape) > 1)
-        curve = _compare_repeats(sample.counts.astype(float), ~sample.ignored)
-        noise = fit_line(*curve, (noise or COUNTS).correlation)[0] if curve.size else None
+        mean, variance, error = _compare_repeats(sample.counts.astype(float), ~sample.ignored)
+        noise = (
+            fit_line(mean, variance, error, (noise or COUNTS).correlation)[0] if mean.size else None
+        )
     if noise is None:
         raise ValueError("frames show no noise to fit: they are constant, identical or too small")
     return noise
@@ -158,4 +160,4 @@ def _compare_repeats(values: Floats, seen: Booleans) -> Floats:
     changes -= np.bincount(groups, changes)[groups] / number * (number > 50)  # flicker
     sums = np.array([np.bincount(bins, x) for x in (table[-1, kept], changes**2 / 2, bins >= 0)])
     curve = np.array([sums[0], sums[1], np.sqrt(3 * sums[2])]) / sums[2]
-    return curve[:, curve[1] > 1e-20 * curve[0] ** 2]
+    return np.asarray(curve[:, curve[1] > 1e-20 * curve[0] ** 2])

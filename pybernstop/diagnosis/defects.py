@@ -41,7 +41,7 @@ def leave_out_defects(pixels: Pixels, noise: Noise | None, *, image: bool = True
     from scipy.ndimage import binary_propagation, maximum_filter
 
     # Light that saturates some pixels nearly saturates others beside them. A flag has no such rim.
-    rim = maximum_filter(np.where(high, 0.0, values), 3) > 2 * _ABRUPT * values.max()
+    rim = maximum_filter(~high & (values > 2 * _ABRUPT * values.max()), 3)
     saturated = binary_propagation(high & rim & ~lines, mask=high & ~lines & ~borders) & ~borders
     blank = pixels.blank | _keep_runs(bad & (values == 0) & (borders | ~lines))
     return pixels.without(bad ^ saturated)._replace(ignored=pixels.ignored | bad, blank=blank)
@@ -73,18 +73,19 @@ def is_noisy(values: NDArray[Any]) -> bool:
 
 def _find_no_data(values: NDArray[Any], seen: Booleans) -> Booleans:
     """Where the lowest value stands apart from the others, and is rare or forms lines and areas."""
-    lowest = float(values[seen].min())
+    lowest = float(np.min(values, where=seen, initial=values.max()))
     # Some detectors mark their gaps with −1 and their faulty pixels with −2.
     marks = seen & (values <= (-1 if lowest == -2 else lowest))
-    rest, step = _sample_others(values, seen & ~marks)
-    number, others = np.count_nonzero(marks), np.count_nonzero(seen & ~marks)
-    gap = float(np.min(values, where=seen & ~marks, initial=values.max())) - lowest
+    rest = values[seen & ~marks]
+    sample, step = _sample_levels(rest)
+    number, gap = np.count_nonzero(marks), float(rest.min()) - lowest if step else 0
     if not step or (lowest >= 0 and gap <= 4 * step):
-        return marks & False
-    if gap > 4 * (rest[rest.size // 100] - rest[0] + step) and number < _RARE * others:
+        return np.zeros_like(marks, bool)
+    tail = sample[: max(sample.size // 100, 20)]  # of noise, the next values are as far apart
+    if gap > 4 * (np.ptp(tail) + step) and number < _RARE * rest.size:
         return np.asarray(marks)
     ends = (np.count_nonzero(np.diff(marks, axis=a)) for a, n in enumerate(marks.shape) if n > 1)
-    return np.asarray(marks & (min(ends) * _RUN < 2 * min(number, others)))
+    return np.asarray(marks & (min(ends) * _RUN < 2 * min(number, rest.size)))
 
 
 def _find_ceiling(values: NDArray[Any], seen: Booleans) -> Booleans:
@@ -95,19 +96,18 @@ def _find_ceiling(values: NDArray[Any], seen: Booleans) -> Booleans:
     top = float(values.max())
     piled, full = seen & (values == top), int(top) - (top in (2**31, 2**32))  # float32 rounds up
     if (number := np.count_nonzero(piled)) <= _RUN and (full & (full + 1) or top % 1):
-        return piled & False
-    rest, step = _sample_others(values, seen & ~piled)
-    span = (top - rest[0]) / 10 if step else 0  # the top tenth of the range tells what to expect
+        return np.zeros_like(piled, bool)
+    sample, step = _sample_levels(rest := values[seen & ~piled])
+    span = (top - sample[0]) / 10 if step else 0  # the top tenth of the range tells what to expect
     if span <= step:
-        return piled & False
-    expected = (np.count_nonzero(seen & ~piled & (values >= top - span)) + 1) * step / span
+        return np.zeros_like(piled, bool)
+    expected = (np.count_nonzero(rest >= top - span) + 1) * step / span
     surprise = count_deviance(np.array(number), np.array(expected), math.inf)
     return np.asarray(piled & (number > 2 * expected and surprise > _CHANCE / 2))
 
 
-def _sample_others(values: NDArray[Any], others: Booleans) -> tuple[Floats, float]:
-    """A sorted sample of those values, and their least step, which is 0 if they have no noise."""
-    rest = values[others]
+def _sample_levels(rest: NDArray[Any]) -> tuple[Floats, float]:
+    """A sorted sample of these values, and their least step, which is 0 if they have no noise."""
     sample = np.sort(rest[:: rest.size // 4096 | 1]).astype(float)
     steps = np.diff(np.unique(sample))
     return sample, float(steps.min()) if steps.size and is_noisy(rest) else 0.0
@@ -118,7 +118,7 @@ def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Boolean
 
     Stuck ones at the edge of the frame are `borders`.
     """
-    arrays = pixels.counts, pixels.exposure, pixels.background, pixels.offset, lines, borders
+    arrays: Any = pixels.counts, pixels.exposure, pixels.background, pixels.offset, lines, borders
     values, exposure, background, offset, lines, borders = (x.swapaxes(axis, -1) for x in arrays)
     if min((count := values.shape[-2]) * _RARE, values.shape[-1] / _CHANCE) < 1:
         return
@@ -132,7 +132,7 @@ def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Boolean
     rates = np.take_along_axis((changes / np.maximum(lit, TINY))[None], sides % count, -1)
     bad = ~live & (lit * np.min(rates, 0, where=~outside, initial=1e30) > _CHANCE)
 
-    every = np.s_[..., :: max(values.shape[-1] // (2 * _CHANCE), 1)]
+    every = np.s_[..., :: max(values.shape[-1] // _CHANCE, 1)]
     light = values[every] - np.maximum(background[every], offset[every])
     light = light / np.where(exposure[every] > 0, exposure[every], np.nan)
     far, near, own, *other = (light[..., i : count - 4 + i, :] for i in range(5))
@@ -155,7 +155,7 @@ def _find_blank_areas(data: Likelihood) -> Booleans:
     rim, beyond, number = (
         np.bincount(regions[edge], x[edge], count + 1) for x in (near, far, edge)
     )
-    surprise = _RUN * count_deviance(0 * rim, rim / np.maximum(2 * number, 1), data.dispersion)
+    surprise = _RUN * count_deviance(0.0 * rim, rim / np.maximum(2 * number, 1), data.dispersion)
     return np.asarray(((surprise > _CHANCE) & (rim > 0.8 * beyond))[regions])
 
 
@@ -185,7 +185,7 @@ def _find_outliers(data: Likelihood, abrupt: float, margin: bool) -> Booleans:
         sharp = ranked[:, ndim] + margin * scatter < fraction * excess
         edges[suspects] = far & sharp & (2 * excess > ranked[:, -1])
         outlying[suspects] = far & (excess > 4 * (high - low))  # Tukey's "far out"
-        found |= binary_propagation(edges, np.ones((3,) * ndim), outlying)
+        found |= binary_propagation(edges, np.ones((3,) * ndim, bool), outlying)
     return found
 
 

@@ -40,7 +40,7 @@ class Diagnosis:
 
     noise: Noise = COUNTS
     dispersion: float = math.inf
-    mask: Booleans = field(default_factory=partial(np.zeros, (), bool), repr=False)
+    mask: Booleans = field(default_factory=partial(np.array, False), repr=False)
     psf: Floats | None = field(default=None, repr=False)
     psf_change: str = ""
     alternative: dict[str, Noise | float] = field(default_factory=dict)

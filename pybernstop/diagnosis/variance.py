@@ -163,7 +163,7 @@ def _weigh_excess(
     colour = curve.average(curve.colour)
     implied = 1 / _spectrum(colour.clip(0))[:, 3:].mean(axis=1).prod()  # the power of sums
     spread = 8**2 * np.cov(curve.mean, aweights=curve.error**-2, bias=True)
-    graded = _ramp("graded", contrast := spread / curve.average(curve.power * curve.sums))
+    graded = _ramp("graded", contrast := spread / (curve.average(curve.power * curve.sums) + TINY))
 
     # In one frame, noise is white along one axis at least, and is skewed as photons are. A grain
     # is less skewed. Point sources are more so, but on a flat, black field they look the same as
@@ -213,7 +213,7 @@ def disagree(runs: Sequence[Pixels]) -> bool:
 
 def _find_step(values: NDArray[Any]) -> float:
     """The step between values that could be scaled counts, even rounded ones; otherwise 0."""
-    sample = values[:: values.size // 2**15 | 1]
+    sample = values[:: values.size // 2**13 | 1]
     levels, number = np.unique(sample.astype(float), return_counts=True)
     whole = np.sum(number[levels % 1 == 0]) >= 0.9 * sample.size  # the rest were interpolated
     if levels.size < 2 or np.count_nonzero(sample) < 20 or not is_noisy(values):
@@ -320,7 +320,9 @@ def _make_transform(sides: tuple[int, int]) -> tuple[Floats, Floats, Floats, Flo
     axis. The third result is the mean of cos ω in each of those four, less that in the fine band.
     The last is a high-pass filter, scaled so that its cubes sum to a third cumulant.
     """
-    basis = np.kron(*(np.cos(np.outer(np.arange(n) + 0.5, range(n)) * np.pi / n) for n in sides))
+    basis: Any = np.kron(
+        *(np.cos(np.outer(np.arange(n) + 0.5, range(n)) * np.pi / n) for n in sides)
+    )
     basis /= np.linalg.norm(basis, axis=0)
     lengths = np.array(sides)[:, None]
     heights = np.where(lengths > 1, np.indices(sides).reshape(2, -1) / lengths, 1)  # ω/π
@@ -375,7 +377,8 @@ def fit_line(
     The χ² includes Occam's price of the offset, so that it compares with a law of one parameter.
     """
     span = np.ptp(mean) + math.sqrt(variance[mean.argmin()])
-    offsets = np.append(mean.min() - span * np.geomspace(30, 1e-3, 200), 0)
+    count = int(np.clip(4 / error.min(), 150, 1000))  # finer for more precise variances
+    offsets = np.append(mean.min() - span * np.geomspace(30, 1e-3, count), 0)
     offsets = offsets[offsets < mean.min()]
     logs = np.log(variance / (mean - offsets[:, None]))
     scores = np.zeros(logs.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -35,18 +35,18 @@ def plot_diagnosis(found: Diagnosis, *, axs: Sequence[Axes] | None = None) -> Se
     for number, own in enumerate(own for own in found.channels or [found] if own.mean.size):
         mean = np.linspace(own.mean.min(), own.mean.max())
         axs[0].plot(own.mean, own.variance, f"C{number}o")
-        used = {"noise": own.noise, "dispersion": own.dispersion}
+        used: dict[str, Any] = {"noise": own.noise, "dispersion": own.dispersion}
         for law, style in [(used, "-"), (used | own.alternative, "--")][: 1 + len(own.alternative)]:
             noise, r = law["noise"], law["dispersion"]
-            variance = noise.variance(mean) + (mean - noise.offset) ** 2 / r  # type: ignore[union-attr, attr-defined]
-            label = f"{noise}" + f", dispersion {r:.3g}" * bool(np.isfinite(r))  # type: ignore[arg-type]
+            variance = noise.variance(mean) + (mean - noise.offset) ** 2 / r
+            label = f"{noise}" + f", dispersion {r:.3g}" * bool(np.isfinite(r))
             axs[0].plot(mean, variance, f"C{number}{style}", label=label)
     if 0 < len(axs[0].lines) <= 12:
         axs[0].legend(fontsize="small")
     axs[0].set(title="noise", xlabel="mean", ylabel="variance of one pixel")
-    mask = getattr(found.mask, "data", None) if hasattr(found.mask, "dims") else found.mask
+    mask: Any = found.mask.data if hasattr(found.mask, "dims") else found.mask
     frames = tuple(set(range(found.mask.ndim)) - set(default_axes(found.mask.shape)))
-    fraction = np.asarray(np.mean(mask, axis=frames))  # type: ignore[arg-type]
+    fraction = np.asarray(np.mean(mask, axis=frames))
     plot_image(
         fraction, ax=axs[1], title="pixels left out", label="fraction of the frames", vmin=0, vmax=1
     )
