@@ -131,7 +131,7 @@ def _analyse_image(
     photons, dispersion = sum_bins(counts, 1.0 * live[None])[0], measure_dispersion(counts)
     # Without pile-up, one row stands for the exposure of all pixels, which saves time and memory.
     waiting, rates = np.ones((1, 1, bins), np.float32), counts
-    if unit := 1 if is_trials else fit_trials(tiles, counts.sum(-1), exposure, widths):
+    if unit := 1 if is_trials else fit_trials(tiles, photons, exposure, widths):
         waiting = count_waiting_pulses(counts, (unit * exposure[..., None]).astype("f")) / unit
         rates = counts / np.maximum(waiting, 1e-9)
 

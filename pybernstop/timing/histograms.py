@@ -39,7 +39,8 @@ def count_waiting_pulses(counts: NDArray[Any], trials: Floats) -> Floats:
     is the mean over the bin's own photons, each of which ends one pulse.
     """
     before = counts.cumsum(-1, np.float32) - counts
-    return np.asarray(trials - before - (np.maximum(counts, 1) - np.float32(1)) / 2, np.float32)
+    waiting = trials - before - (np.maximum(counts, 1, dtype=np.float32) - 1) / 2
+    return np.asarray(waiting.clip(0), np.float32)
 
 
 def measure_dispersion(counts: NDArray[Any]) -> float:

@@ -142,8 +142,9 @@ def fit_decays(summed: Floats, guess: Instrument, lifetimes: Floats) -> tuple[In
 
     # A faulty bin is a narrow spike or nearly dead. On the rise, a misfit is the response's shape.
     margin = 0.3 * mean + 5 * np.sqrt(mean + 1)
-    faulty = (summed < mean - margin) | (summed > np.maximum(mean, median) + margin)
-    live &= ~faulty | (abs(found.delays) < 4 * found.sigma)
+    spike, dead = summed > np.maximum(mean, median) + margin, summed < mean - margin
+    early = spike & (found.delays < 0) & (summed > np.roll(summed, -1))
+    live &= ~(early | ((spike | dead) & (abs(found.delays) > 4 * found.sigma)))
     excess = np.sum(np.maximum((summed - mean) ** 2 / (mean + 1) - 16, 0), where=live)
     return replace(
         found, live=live, misfit=min(15 * excess / summed.sum(), _MODEL_ERROR**2)

@@ -15,8 +15,8 @@ from pybernstop.model.binning import sum_blocks
 
 TILE = 4  # the side of the smallest tiles, in pixels
 _ENDS: Any = ("constant", "constant", "wrap")
-_MARGIN = 1.03  # the profile of the background is known no better than this factor
-_FALSE_ALARM = 0.01  # bounds the chance that a test of background alone finds a surface
+_PROFILE_ERROR = 0.008  # the relative standard error of the background's profile, at best
+_FALSE_ALARM = 0.04  # bounds the chance that a test of background alone finds a surface
 
 
 def find_returns(
@@ -75,9 +75,10 @@ def find_returns(
             for values in (cells * free, expect_background(free))
         )
         # One more photon is expected over the range, so that no cell is known to be dark.
-        mean = _MARGIN * mean.clip(0) + width / len(profile) * profile
+        mean = mean.clip(0) + width / len(profile) * profile
         # Chernoff's bound on the Poisson tail, with the `chance` shared among all the cells.
-        hit = (seen > mean) & (kl_div(seen, mean, out=mean) > np.log(seen.size / chance))
+        least = (1 + _PROFILE_ERROR**2 * mean) * np.log(seen.size / chance, dtype=np.float32)
+        hit = (seen > mean) & (kl_div(seen, mean, out=mean) > least)
         hit = maximum_filter(hit, (3, 3, 2 * reach + 1), mode=_ENDS)
         rows, columns = (np.arange(length) // half for length in cells.shape[:2])
         return np.asarray(hit[rows][:, columns])

@@ -267,7 +267,9 @@ def test_histograms_that_are_no_longer_single_photons(kind):
     assert_allclose(result.regions.error.mean(), expected.mean(), rtol=0.3)
 
 
-@pytest.mark.parametrize("fault", ["speck", "first bin", "later bin", "weak ends"])
+@pytest.mark.parametrize(
+    "fault", ["speck", "first bin", "before the rise", "later bin", "weak ends"]
+)
 def test_a_local_fault_does_not_move_every_lifetime(fault):
     mean = np.tile(30 * (decay(3, 1.5, **COARSE) + 0.03 / 64), (40, 40, 1))
     if fault == "speck":
@@ -275,7 +277,7 @@ def test_a_local_fault_does_not_move_every_lifetime(fault):
     elif fault == "weak ends":
         mean[..., [0, 1, 61, 62, 63]] *= 0.05
     else:
-        mean[..., 0 if fault == "first bin" else 40] += 2
+        mean[..., {"first bin": 0, "before the rise": 5, "later bin": 40}[fault]] += 2
     assert_allclose(np.median(found(draw(mean)).lifetime[16:, 16:]), 3, rtol=0.05)
 
 
