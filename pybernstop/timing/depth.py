@@ -131,6 +131,7 @@ def _analyse_image(
     photons, dispersion = sum_bins(counts, 1.0 * live[None])[0], measure_dispersion(counts)
     # Without pile-up, one row stands for the exposure of all pixels, which saves time and memory.
     waiting, rates = np.ones((1, 1, bins), np.float32), counts
+    # With trials the exposure is counted in pulses, and with fitted ones as a fraction of them.
     if unit := 1 if is_trials else fit_trials(tiles, photons, exposure, widths):
         waiting = count_waiting_pulses(counts, (unit * exposure[..., None]).astype("f")) / unit
         rates = counts / np.maximum(waiting, 1e-9)
@@ -171,13 +172,9 @@ def _analyse_image(
             low, high = np.maximum(places.min(0) - margin, 0), places.max(0) + 1 + margin
             box, first = tuple(map(slice, TILE * low, TILE * high)), index * step - len(gate) // 2
             window = (first + np.arange(len(gate))) % bins
-            weights = (
-                gate / np.where(live, widths, np.inf)[window],
-                gate * widths[window] / gate.sum(),
-            )
-            pixels = box if unit else ()
-            exposed = sum_bins(waiting[pixels], weights[1][None], first)[0]
-            k = gain / dispersion * exposed * sum_bins(rates[box], weights[0][None], first)[0]
+            pixels, weights = box if unit else (), gate / np.where(live, widths, np.inf)[window]
+            exposed = sum_bins(waiting[pixels], gate[None] * widths[window] / gate.sum(), first)[0]
+            k = gain / dispersion * exposed * sum_bins(rates[box], weights[None], first)[0]
             relative = np.broadcast_to(exposed * bins / whole[pixels], k.shape)
             # Neighbouring gates are mirrored differently, so that the prior's errors average out.
             flip = np.s_[:: (-1) ** index, :: (-1) ** (index // 2)]
@@ -186,11 +183,9 @@ def _analyse_image(
             assert sums is not None
             # At an edge, a pixel more likely belongs to the surface that is as bright as it is.
             weight = 1 / (1 + ((sums[0] / (height + 1e-30) - own) / _TEXTURE) ** 2)
-            floor, at = (
-                background[box] * (profile[window] @ gate / bins),
-                index * step + bins * (index < emptiest),
-            )
-            yield box, at, height[flip] - floor, variance[flip] ** 0.5, weight[flip]
+            height = height[flip] - background[box] * (profile[window] @ gate / bins)
+            at = index * step + bins * (index < emptiest)
+            yield box, at, height, variance[flip] ** 0.5, weight[flip]
 
     position, energy, noise, spread = choose_surfaces(estimate_gates(), photons.shape, bins, step)
     signal = intensity * np.sqrt(energy * step / np.sum(np.correlate(gate, pulse, "full") ** 2))

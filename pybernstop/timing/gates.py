@@ -134,7 +134,8 @@ def estimate_lifetimes(gates: Gates, sums: Floats, photons: Floats, typical: flo
     factor. One that clearly contradicts the channel's background gets a background of its own.
     The weights balance noise against bias on mixtures, for a `typical` number of photons.
     """
-    typical = 1 / (1 / typical + gates.instrument.misfit)
+    # More photons bring nothing once their shot noise is below twice the misfit of the model.
+    typical = min(typical, 1 / (4 * gates.instrument.misfit + 1e-12))
     weights = _solve_weights(gates, typical, gates.slopes, gates.decays)
     without_background = _solve_weights(gates, typical, gates.slopes, gates.even)
     levels = _solve_weights(gates, max(typical, _LEVEL_PHOTONS), gates.even, gates.slopes)

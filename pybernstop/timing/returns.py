@@ -16,7 +16,9 @@ from pybernstop.model.binning import sum_blocks
 TILE = 4  # the side of the smallest tiles, in pixels
 _ENDS: Any = ("constant", "constant", "wrap")
 _PROFILE_ERROR = 0.008  # the relative standard error of the background's profile, at best
-_FALSE_ALARM = 0.04  # bounds the chance that a test of background alone finds a surface
+# This bounds the chance that single tiles of background show a surface. Larger squares are allowed
+# up to four times as much, because they are the last chance to find a faint one.
+_FALSE_ALARM = 0.01
 
 
 def find_returns(
@@ -86,7 +88,7 @@ def find_returns(
     profile = fit_profile(~occupied)
     profile = fit_profile(~test_squares(~occupied, 1))  # without the bright returns, this time
     for side in (2**level for level in range((max(cells.shape[:2]) - 1).bit_length() + 1)):
-        new = test_squares(~surface[..., None], side, _FALSE_ALARM)
+        new = test_squares(~surface[..., None], side, _FALSE_ALARM * min(side, 4))
         # Beside a known surface a false hit only costs time, so the test is more lenient.
         occupied |= new | (surface.any() and test_squares(~occupied, side))
         scale = side if np.sum(new.any(-1) & ~surface) > surface.sum() / 10 else scale
