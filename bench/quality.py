@@ -27,7 +27,7 @@ LEVELS = (0.2, 2, 20)  # mean counts a pixel
 METHODS = ("tv", "log-tv", "reweighted-tv", "wavelet", "patch")
 
 
-def _errors(make, *arguments):
+def compare_denoisers(make, *arguments):
     case = make(*arguments)
     ours = bs.reconstruct(case.counts, case.trials, workers=1).image
     images = ours, anscombe_bm3d(case.counts, case.trials, threads=1), best_blur(case)
@@ -42,7 +42,7 @@ def denoising():
     if measured("cells") and measured("pulses"):
         jobs += [(cells, frames) for frames in (0.025, 0.25, 1, 2)]
         jobs += [(plant, pulses) for pulses in (6, 24, 64)]
-    rows = in_parallel(_errors, jobs)
+    rows = in_parallel(compare_denoisers, jobs)
     print(f"  {'scene and dwell':18}{'counts':>7}{'MSE':>11}{'dB over BM3D':>14}{'over blur':>11}")
     for name, level, ours, *peers in rows:
         print(
@@ -61,7 +61,7 @@ def denoising():
             target(f"MSE on {name}", ours[names == name][0], at_most=goal)
 
 
-def _coverage(name, level):
+def score_error_bars(name, level):
     truth, case = scene(name), simulated(name, round(level / scene(name).mean()))
     result = bs.reconstruct(case.counts, case.trials, workers=1)
     covered = abs(result.image - truth) < 1.96 * result.error
@@ -76,7 +76,7 @@ def _coverage(name, level):
 def error_bars():
     """Mean error² over the squared error, and how often ±1.96 errors cover the truth."""
     rows = np.array(
-        in_parallel(_coverage, [(name, n) for name in STANDARD + FURTHER for n in LEVELS])
+        in_parallel(score_error_bars, [(name, n) for name in STANDARD + FURTHER for n in LEVELS])
     )
     for label, column in zip(("ratio", "coverage", "in the brightest 1%"), rows.T, strict=True):
         print(f"  {label:22} least, median and most:", np.quantile(column, [0, 0.5, 1]).round(2))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from scipy import ndimage, sparse
 
 import pybernstop as bs
@@ -14,6 +15,14 @@ import pybernstop as bs
 STANDARD = ("phantom", "camera", "astronaut", "stars")
 FURTHER = ("coins", "moon", "brick", "cat", "retina", "text", "tissue", "rocket")
 NATURAL = STANDARD[1:] + FURTHER
+# Sample photographs of OpenCV. Choose no constant on these, or they are no longer held out.
+HELD_OUT = (
+    *("aero1.jpg", "aloeL.jpg", "apple.jpg", "baboon.jpg", "basketball1.png", "blox.jpg"),
+    *("board.jpg", "box_in_scene.png", "building.jpg", "butterfly.jpg", "chicky_512.png"),
+    *("fruits.jpg", "graf1.png", "HappyFish.jpg", "home.jpg", "leuvenA.jpg", "messi5.jpg"),
+    *("orange.jpg", "rubberwhale1.png", "smarties.png", "squirrel_cls.jpg", "starry_night.jpg"),
+    *("stuff.jpg", "sudoku.png"),
+)
 _SOURCES = {"stars": "hubble_deep_field", "tissue": "immunohistochemistry"}
 
 
@@ -27,12 +36,15 @@ class Case(NamedTuple):
 
 
 def picture(name, size=None):
-    """A scene with values from 0 to 1: the phantom, or one of scikit-image's pictures in grey."""
+    """A scene with values from 0 to 1: the phantom, or a sample picture in grey."""
     if name == "phantom":
         return bs.shepp_logan(size or 100)
     from skimage import color, data, transform
 
-    image = getattr(data, _SOURCES.get(name, name))()
+    if name in HELD_OUT:
+        image = np.asarray(Image.open(measured(f"photographs/{name}")).convert("L"))
+    else:
+        image = getattr(data, _SOURCES.get(name, name))()
     image = color.rgb2gray(image) if image.ndim == 3 else image / 255
     side = 400 if name == "stars" else min(image.shape)
     image = transform.resize(image[:side, :side], (size or 128,) * 2, anti_aliasing=True)
