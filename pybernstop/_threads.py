@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
 from threading import Event
+from types import FrameType
 from typing import TypeVar
 
 from pybernstop._checks import as_whole
@@ -18,6 +20,8 @@ Outcome = TypeVar("Outcome")
 
 THREAD_PIXELS = 2**19  # with fewer simple pixel updates, a thread costs more than it saves
 
+# In a worker, the frame of the main call that is waiting for it.
+STARTED_FROM: ContextVar[FrameType | None] = ContextVar("started from", default=None)
 _abandoned: ContextVar[tuple[Event, ...]] = ContextVar("abandoned", default=())
 _NO_POOL = 0, 0, None  # the process that made a pool, its size, and the pool
 _shared: ContextVar[tuple[int, int, ThreadPoolExecutor | None]] = ContextVar(
@@ -76,8 +80,17 @@ def thread_map(
     check_abandoned()
     if workers == 1 or len(tasks) == 1:
         return [function(task) for task in tasks]
+    caller = STARTED_FROM.get() or sys._getframe(1)
+
+    def run(task: Task) -> Outcome:
+        token = STARTED_FROM.set(caller)
+        try:
+            return function(task)
+        finally:  # a pool may outlive the caller, whose frame would keep its arrays in memory
+            STARTED_FROM.reset(token)
+
     with thread_pool(workers) as pool:
-        futures = [pool.submit(function, task) for task in tasks]
+        futures = [pool.submit(run, task) for task in tasks]
         try:
             return [wait_for_result(future) for future in futures]
         finally:

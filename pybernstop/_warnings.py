@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 import warnings
+from collections import defaultdict
+from typing import Any
+
+from pybernstop._threads import STARTED_FROM
+
+# For each file, the registry with which Python shows a warning only once for each line.
+_SHOWN: dict[str, dict[Any, Any]] = defaultdict(dict)
 
 
 class DataWarning(UserWarning):
@@ -17,8 +24,9 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning] = DataWarning) -> None:
-    """Issue a warning that points at the line of the nearest caller outside this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("pybernstop."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    """Issue a warning in the name of the nearest caller outside this package, from any thread."""
+    frame = STARTED_FROM.get() or sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("pybernstop."):
+        frame = frame.f_back
+    file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "<string>")
+    warnings.warn_explicit(message, category, file, frame.f_lineno, module, _SHOWN[file])

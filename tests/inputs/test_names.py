@@ -100,3 +100,11 @@ def test_a_warning_about_the_data_points_at_the_callers_line():
     with pytest.warns(bs.DataWarning, match="corner") as said:
         bs.reconstruct(COUNTS[0], psf=np.eye(1, 9).reshape(3, 3), method="learned")
     assert said[0].filename == __file__
+
+
+def test_so_does_one_that_arises_in_a_worker_thread():
+    frames = np.random.default_rng(0).poisson(20, (2, 32, 32))
+    frames[:, 8:12, 8:12] = -999
+    with pytest.warns(bs.DataWarning, match="left out") as said:
+        bs.reconstruct(frames, workers=2)
+    assert {warning.filename for warning in said} == {__file__}
