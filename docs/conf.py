@@ -15,3 +15,12 @@ autodoc_default_options = {"members": True}
 napoleon_google_docstring = napoleon_use_rtype = False
 napoleon_use_ivar = True
 napoleon_attr_annotations = False
+
+
+def escape_wildcards(app, context, lines):
+    """In a command's help, * is the shell's wildcard and never begins emphasis."""
+    lines[:] = [line.replace("*", r"\*") for line in lines]
+
+
+def setup(app):
+    app.connect("sphinx-click-process-description", escape_wildcards)
