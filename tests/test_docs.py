@@ -1,14 +1,10 @@
 """The walk-throughs run as they are written, and the manual's links lead somewhere."""
 
 import re
-import shlex
+import runpy
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import pytest
-from click.testing import CliRunner
-
-from pybernstop.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,16 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 )
 def test_a_walk_through_runs(page, written, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    plt.switch_backend("agg")
-    text, names = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8"), {}
-    for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            exec(code, names)
-        else:
-            for line in code.splitlines():
-                outcome = CliRunner().invoke(main, shlex.split(line)[1:])
-                assert outcome.exit_code == 0, outcome.output
-    plt.close("all")
+    runpy.run_path(ROOT / "docs" / "walk_throughs.py")["run_page"](page)
     assert written <= {path.name for path in tmp_path.iterdir()}
 
 
