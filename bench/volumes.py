@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from operator import getitem
 
 import numpy as np
 from denoising_peers import invert_anscombe
@@ -74,16 +73,14 @@ def long():
         print(f"  {level:4}{decibels(apart, ours):8.2f}")
 
 
-def shaken_cells(reach, count=12, side=128, fraction=0.1):
-    """Measured frames, thinned and each moved by up to `reach` pixels, and an image's error."""
+def shaken_cells(reach, count=12, side=128):
+    """A tenth of the photons of frames moved by up to `reach`, and the error against the rest."""
     frames, rng = bs.read(measured("cells/cells.tif")).values.astype(int), np.random.default_rng(0)
     corners = 64 + rng.integers(-reach, reach + 1, (count, 2))
-    counts = rng.binomial(frames[:count], fraction)
-    rest = fraction * frames[count:].mean(axis=0)
-    views = [np.s_[y : y + side, x : x + side] for y, x in corners]
-    reference = np.array([rest[view] for view in views])
-    noise = fraction * reference.mean() / len(frames[count:])
-    return np.array([*map(getitem, counts, views)]), error_against(reference, noise)
+    views = np.array([frames[t, y:, x:][:side, :side] for t, (y, x) in enumerate(corners)])
+    counts = rng.binomial(views, 0.1)
+    rest = (views - counts) / 9
+    return counts, error_against(rest, rest.mean() / 9)
 
 
 def cells():

@@ -20,8 +20,8 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
     """How far the scene has moved since the first frame, (frames, 2); zero unless that is clear.
 
     Each frame is registered against the frames before it. Then the even frames are registered
-    against the odd ones and the reverse, twice. No reference holds the counts that are matched
-    to it, since their noise would hold the frame where it is.
+    against the odd ones and the reverse, twice if the errors exceed a tenth of a pixel. No
+    reference holds the counts that are matched to it, or their noise would keep a frame in place.
     """
     count, *shape = data.counts.shape
     frames, reach = np.arange(count), min(min(shape) // 4, _REACH)
@@ -42,7 +42,9 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
         found[sought], variance[sought] = np.swapaxes(shifts, 0, 1)
         found[sought] += origin
 
-    for known, sought in stages:
+    for index, (known, sought) in enumerate(stages):
+        if index == len(starts) + 2 and np.median(variance) < 0.1**2:
+            break
         register(known, sought)
         path[:] = np.transpose([*map(_smooth_path, found.T, variance.T)])
     # The path must be clear in a typical frame, and not only in the sum over all of them.

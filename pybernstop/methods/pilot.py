@@ -21,10 +21,12 @@ _BIAS_FACTOR = 200  # a bias counts this many times, so that rejected sections h
 
 def make_pilot(
     data: Likelihood, alone: Floats, alone_variance: Floats, workers: int
-) -> tuple[Floats, Floats]:
-    """The three estimates from planes, weighted by their inverse errors, and a variance.
+) -> tuple[Floats, Floats, Floats]:
+    """The three estimates from planes, weighted by their inverse errors, and two variances.
 
-    The variance tends to 0 where frames are unrelated, so that the filter then keeps them apart.
+    The first is the pilot's noise, but tends to 0 where frames are unrelated, so that the filter
+    keeps them apart. The second is the least that pooling can leave: where sections are no better
+    than single frames, it is about that of a single frame.
     """
     own, total = _box(alone_variance, 3) + 1e-12, (data.exposure > 0).astype(np.float32)
     mean, related = alone * total, np.zeros_like(alone)
@@ -37,7 +39,8 @@ def make_pilot(
         mean += weight * estimate
         total += weight
         related += own / variance
-    return mean / total, 3 * own * related / (1 + related) ** 2
+    least = 1.5 * own / (1 + related**2) * (data.exposure > 0)
+    return mean / total, 3 * own * related / (1 + related) ** 2, least
 
 
 def _find_biases(
@@ -51,10 +54,12 @@ def _find_biases(
     """
     expected, allowance = data.mean((alone + estimate) / 2), alone_variance * data.exposure
     excess = 2 * (alone - estimate) * (data.counts - expected) - 2 * allowance
-    # Unrelated frames must lose nothing, so there the sections have to win by a margin.
-    sums = np.sum(excess + 1.2 * allowance, axis=0), data.exposure.sum(axis=0)
+    # Sections must win by a margin, so that unrelated frames lose nothing. In a long stack both
+    # tests are stricter: a false alarm costs more, and more frames could raise one by chance.
+    strictness = max(len(alone) / 24, 1) ** 0.5
+    sums = np.sum(excess + 1.2 / strictness * allowance, axis=0), data.exposure.sum(axis=0)
     lasting = _box(sums[0], 2 * _WIDE) / (_box(sums[1], 2 * _WIDE) + 1e-12)
-    excess -= _EVIDENCE / _WIDTH**2 * expected / (data.exposure + 1e-12)
+    excess -= _EVIDENCE * strictness / _WIDTH**2 * expected / (data.exposure + 1e-12)
     return lasting, np.max(_box(excess, _WIDTH) / (_box(data.exposure, _WIDTH) + 1e-12), axis=0)
 
 
@@ -92,7 +97,7 @@ def _denoise_sections(data: Likelihood, axis: int, workers: int) -> Floats:
 
 
 def _box(values: Floats, width: int) -> Floats:
-    """The mean over a square in each frame, or zero where that is negative."""
+    """The mean over a square in each frame, with zeros outside it. A negative mean becomes 0."""
     from scipy.ndimage import uniform_filter
 
-    return np.maximum(uniform_filter(values, width, axes=(-2, -1)), 0)
+    return np.maximum(uniform_filter(values, width, mode="constant", axes=(-2, -1)), 0)

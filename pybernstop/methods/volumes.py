@@ -98,7 +98,7 @@ def _denoise_at_rest(
     data: Likelihood, alone: Floats, alone_variance: Floats, workers: int
 ) -> tuple[Floats, Floats]:
     """The mean and variance for Poisson counts, given those of each frame alone."""
-    pilot, pilot_variance = make_pilot(data, alone, alone_variance, workers)
+    pilot, pilot_variance, least = make_pilot(data, alone, alone_variance, workers)
     background = np.broadcast_to(data.baseline, pilot.shape).sum(axis=0)
     offset = np.broadcast_to(background / (data.exposure.sum(axis=0) + 1e-12), pilot.shape)
     rate, gathered = filter_time(
@@ -113,7 +113,7 @@ def _denoise_at_rest(
     variance += 0.1 * (pilot - mean) ** 2  # the time courses are uncertain too (empirical)
     mean += share * (pilot - mean)
     change = _refit_changes(data, mean)
-    return mean + change, variance + change**2
+    return mean + change, np.maximum(variance + change**2, least)
 
 
 def _refit_changes(data: Likelihood, mean: Floats) -> Floats:
