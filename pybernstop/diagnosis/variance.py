@@ -42,6 +42,8 @@ _RANGES = {
     "graded": (1.4, 2),  # the variance of the bins' means, over that which noise gives them
     "skewed": (0.5, 0.8),  # the skewness, over the least that photons have
     "dense": (1.7, 1.3),  # the skewness: point sources have more
+    "stars": (0.7, 0.55),  # the skewness that is due to point sources
+    "lead": (0, _CLEAR),  # in χ², of a line over a dispersion
     "strong": (0.05, 0.08),  # 1/r: grass that was sampled without a filter reaches the first
 }
 
@@ -103,98 +105,136 @@ def identify_noise(runs: Sequence[Pixels], dispersion: float | None, image: bool
     mean, error, found = curve.mean, curve.error, replace(found, mean=curve.mean, variance=variance)
     # A variance that is too low leaves noise in the image, which costs far more than the reverse.
     variance = variance * (1 + 2 * curve.chance)
-    line, straight = fit_line(mean, variance, error, correlation)
+    line, misfit = fit_line(mean, variance, error, correlation)
     if not step:
         return replace(found, noise=line, reason="The values are not multiples of one step.")
 
-    # Counts have at least Poisson's power at every frequency, whatever the scene.
-    excess = np.log(curve.power / (step * mean))
-    fall = max(curve.average(curve.fall).max() / 3 - _CLEAR * curve.chance, 0)
-    shortfall = np.where(mean > step, fall - excess - np.log(curve.tails), 0)
-    pooled = curve.median(shortfall) - _CLEAR * curve.chance
-    deficit = _ramp(
-        "excess", max(shortfall[0] - _CLEAR * error[0], pooled)
-    )  # an offset shows first
-    grid = np.geomspace(0.01, 1e5, 200)[:, None]
-    scores = _score_misfit(np.log(curve.power / (step * mean + mean**2 / grid)), error)
-    best = scores.sum(axis=1).argmin()
-    r, curved = float(grid[best, 0]), scores[best]
-    belief, possible, dispersed = _weigh_excess(own, curve, step, r, straight, curved, values)
-    if deficit > belief or dispersion not in (None, math.inf):
-        belief, possible, dispersed = deficit, False, False
+    r, misfit_of_r = _fit_dispersion(curve, step)
+    belief, possible = _judge_deficit(curve, step), False
+    lead = misfit_of_r.sum() - misfit.sum()  # of the line over the dispersion
+    dispersed = belief == 0 and _prefers_dispersion(r, lead, step)
+    if belief < 1 and dispersion in (None, math.inf):
+        fits = _ramp("fits", min(curve.average(misfit), curve.average(misfit_of_r)))
+        excess = _measure_excess(curve, step)
+        distinct = max(_ramp("strong", 1 / r), _ramp("lead", lead))
+        lit = bool(dispersed or np.mean(values == 0) < 0.1)
+        alone = fits * _judge_one_frame(own, excess, distinct, lit)
+        repeated = 0 if curve is own else _judge_repeats(own, curve, excess, fits)
+        belief = max(belief, _ramp("excess", excess - 2 * curve.chance) * max(alone, repeated))
+        belief = belief**2 * (3 - 2 * belief)  # a trace of evidence, or of doubt, has no effect
+        harmful = (1 - belief) * excess > _RANGES["excess"][1]
+        possible = harmful and (belief > 0 or fits * _judge_possible(own, excess) > 0.5)
 
-    belief = belief**2 * (3 - 2 * belief)  # so that a trace of evidence, or of doubt, has no effect
-    if (possible or belief) and (1 - belief) * curve.median(excess) > _RANGES["excess"][1]:
+    if possible:
         found = replace(found, alternative={"dispersion": r} if dispersed else {"noise": line})
     if not belief:
         return replace(found, reason="The variance is that of counts, and of the scene's texture.")
     if dispersed:
         return replace(found, dispersion=r / belief, reason="The variance follows μ + μ²/r.")
     between = variance**belief * (step * mean) ** (1 - belief)
-    reason = (
-        "is less than counts could have" if curve.median(excess) < 0 else "follows a straight line"
-    )
     noise = fit_line(mean, between, error, correlation**belief)[0]
-    return replace(found, noise=noise, reason=f"The variance {reason}.")
+    return replace(found, noise=noise, reason="The variance follows a line that counts cannot.")
 
 
-def _weigh_excess(
-    own: Curve,
-    curve: Curve,
-    step: float,
-    r: float,
-    straight: Floats,
-    curved: Floats,
-    values: NDArray[Any],
-) -> tuple[float, bool, bool]:
-    """How sure it is that an excess over Poisson's variance is noise, whether it is possible, and
-    whether it is a dispersion.
+def _measure_excess(curve: Curve, step: float) -> float:
+    """The logarithm of the power over that of Poisson counts times `step`."""
+    return curve.median(np.log(curve.power / (step * curve.mean)))
 
-    The `curve` is that of differences in time, or else the frames' `own`. `straight` and `curved`
-    are each bin's χ² for a line, and for the dispersion `r`.
+
+def _fit_dispersion(curve: Curve, step: float) -> tuple[float, Floats]:
+    """The r for which μ + μ²/r fits best, and each bin's χ²."""
+    grid = np.geomspace(0.01, 1e5, 200)
+    variances = step * curve.mean + curve.mean**2 / grid[:, None]
+    scores = _score_misfit(np.log(curve.power / variances), curve.error)
+    best = scores.sum(axis=1).argmin()
+    return float(grid[best]), scores[best]
+
+
+def _prefers_dispersion(r: float, disadvantage: float, step: float) -> bool:
+    """Whether a dispersion is the likelier law, though its χ² exceeds the line's by so much.
+
+    A tie goes to a strong dispersion, but not to a weak one, nor to one of scaled values.
     """
-    excess, chance = curve.median(np.log(curve.power / (step * curve.mean))), 2 * curve.chance
+    return disadvantage < _CLEAR * (_ramp("strong", 1 / r) - 0.5 - 2 * (step != 1))
 
-    def is_white(departure: float) -> float:
-        return _ramp("white", math.hypot(departure, chance) / max(-math.expm1(-excess), TINY))
 
-    fits = _ramp("fits", min(curve.average(straight), curve.average(curved)))
-    lead, strong = (curved.sum() - straight.sum()) / _CLEAR, _ramp("strong", 1 / r)
-    colour = curve.average(curve.colour)
-    implied = 1 / _spectrum(colour.clip(0))[:, 3:].mean(axis=1).prod()  # the power of sums
+def _judge_deficit(curve: Curve, step: float) -> float:
+    """How sure it is that the values vary less than counts could, whatever the scene.
+
+    An offset shows in the darkest bin, and a filter at the highest frequencies. Bins of under one
+    count are no evidence, because their smoothest blocks do have less.
+    """
+    fall = max(curve.average(curve.fall).max() / 3 - _CLEAR * curve.chance, 0)
+    shortfall = fall - np.log(curve.power * curve.tails / (step * curve.mean))
+    shortfall = np.where(curve.mean > step, shortfall, 0)
+    darkest = shortfall[0] - _CLEAR * curve.error[0]
+    return _ramp("excess", max(darkest, curve.median(shortfall) - _CLEAR * curve.chance))
+
+
+def _judge_one_frame(own: Curve, excess: float, distinct: float, mostly_lit: bool) -> float:
+    """How sure it is that the `excess` is noise: white, and skewed as photons are.
+
+    A flat field proves less. There the excess must be `distinct` from a grain, by its strength or
+    by following a line. If the field is mostly black, amplified photons look like point sources.
+    """
+    graded = _judge_contrast(own)
+    skewness = own.average(own.skewness) / (1 + max(graded, mostly_lit))
+    starless = min(_ramp("dense", skewness), _ramp("stars", own.stars.mean()))
+    white = _judge_departure(own, _measure_colour(own), excess)
+    return white * _judge_skewness(own) * starless * max(graded, distinct)
+
+
+def _judge_repeats(own: Curve, changes: Curve, excess: float, fits: float) -> float:
+    """How sure it is that the `excess` is noise, because the scene repeats and it does not.
+
+    Noise may then have any colour. Motion has a colour too, but it changes the blocks' sums by more
+    or less than that colour implies, or has too little power at low frequencies.
+    """
+    colour = changes.average(changes.colour)
+    white = _judge_departure(changes, abs(colour).mean(), excess)
+    mismatch = abs(math.log(changes.average(changes.sums) / _predict_sums(changes) + TINY))
+    departure = max(mismatch - _CLEAR * changes.chance, -colour.min(), 0)
+    coloured = fits * _judge_departure(changes, departure, excess) * _judge_skewness(own)
+    return max(white * _judge_contrast(changes), coloured * _judge_contrast(changes, 2))
+
+
+def _judge_possible(own: Curve, excess: float) -> float:
+    """How far the `excess` could be noise: nearly white and not clearly symmetric, or filtered."""
+    skewness = own.average(own.skewness)
+    white = _judge_departure(own, _measure_colour(own) / 1.5, excess)
+    white *= _ramp("skewed", (skewness + 2 * own.chance) / own.average(own.power**0.5 / own.mean))
+    white *= min(_ramp("dense", skewness / 2), _ramp("stars", own.stars.mean()))
+    filtered = own.average(own.fall).min() > own.average(own.colour).max() + 0.5
+    filtered *= _judge_skewness(own) * _ramp("dense", 2 * skewness)
+    return float(max(white, filtered * _judge_contrast(own, _predict_sums(own))))
+
+
+def _judge_departure(curve: Curve, departure: float, excess: float) -> float:
+    """How surely a `departure` from the spectrum of noise is too small for this much texture."""
+    return _ramp("white", math.hypot(departure, 2 * curve.chance) / max(-math.expm1(-excess), TINY))
+
+
+def _judge_skewness(own: Curve) -> float:
+    """How sure it is that the detail is as skewed as photons, which have at least σ/μ."""
+    least = max(own.average(own.power**0.5 / own.mean), _CLEAR * own.chance)
+    return _ramp("skewed", own.average(own.skewness) / least)
+
+
+def _judge_contrast(curve: Curve, caution: float = 1.0) -> float:
+    """How sure it is that the bins differ in brightness by more than their noise makes them."""
     spread = 8**2 * np.cov(curve.mean, aweights=curve.error**-2, bias=True)
-    graded = _ramp("graded", contrast := spread / (curve.average(curve.power * curve.sums) + TINY))
+    return _ramp("graded", spread / (caution * curve.average(curve.power * curve.sums) + TINY))
 
-    # In one frame, noise is white along one axis at least, and is skewed as photons are. A grain
-    # is less skewed. Point sources are more so, but on a flat, black field they look the same as
-    # rare, amplified photons. On a flat field, a weak excess must clearly follow a line.
-    slopes = np.minimum(own.average(own.colour), own.average(own.fall) + chance)
-    slope, skewness = np.maximum(slopes, -slopes / 2).min(), own.average(own.skewness)
-    least = own.average(np.sqrt(own.power) / own.mean)
-    skewed = _ramp("skewed", skewness / max(least, _CLEAR * own.chance))
-    lenient, stars = max(graded, lead < 0.5, np.mean(values == 0) < 0.1), 2.4 * own.stars.mean()
-    dense = _ramp("dense", max(skewness / (1 + lenient), stars))
-    lawful = max(strong, graded, min(max(lead, 0), 1))
-    belief = fits * is_white(slope) * skewed * dense * lawful
-    unfiltered = (
-        is_white(slope / 1.5)
-        * _ramp("skewed", (skewness + chance) / least)
-        * _ramp("dense", max(skewness / 2, stars))
-    )
-    filtered = own.average(own.fall).min() > colour.max() + 0.5  # as by interpolation
-    filtered *= skewed * _ramp("graded", contrast / implied) * _ramp("dense", 2 * skewness)
-    if curve is not own:
-        # Between frames of one scene, noise may have any colour. Motion has a colour too, but it
-        # changes the blocks' sums by more or less than that colour implies.
-        mismatch = abs(math.log(curve.average(curve.sums) / implied + TINY)) - 2 * chance
-        coloured = fits * is_white(max(mismatch, -colour.min(), 0)) * _ramp("graded", contrast / 2)
-        belief = max(belief, coloured * skewed, graded * is_white(abs(colour).mean()))
-    possible = fits * max(unfiltered, filtered) > 0.5
-    return (
-        belief * _ramp("excess", excess - chance),
-        possible,
-        lead < strong - 0.5 - 2 * (step != 1),
-    )
+
+def _measure_colour(own: Curve) -> float:
+    """|a| along the whiter axis. The choice of blocks lowers a, so a negative one counts half."""
+    slopes = np.minimum(own.average(own.colour), own.average(own.fall) + 2 * own.chance)
+    return float(np.maximum(slopes, -slopes / 2).min())
+
+
+def _predict_sums(curve: Curve) -> float:
+    """The power of the blocks' sums, over the finest, that the curve's colour implies."""
+    return float(1 / _spectrum(curve.average(curve.colour).clip(0))[:, 3:].mean(axis=1).prod())
 
 
 def disagree(runs: Sequence[Pixels]) -> bool:

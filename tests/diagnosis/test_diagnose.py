@@ -171,7 +171,7 @@ def two_channels():
 def test_each_named_channel_has_its_own_model(array):
     frames = xr.DataArray(array(two_channels()), dims=tuple("tcyx"))
     found = bs.diagnose(frames, axes=("y", "x"))
-    assert found.channels[0].noise.gain == pytest.approx(60, 0.15)
+    assert found.channels[0].noise.variance(320) == pytest.approx(60 * 120 + 144, 0.15)
     assert found.channels[1].noise == bs.Noise()
     assert found.mask.dims == frames.dims
     assert "Channel 1" in str(found)
