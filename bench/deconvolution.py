@@ -31,11 +31,24 @@ def _gaussian(width):
     return gaussian(2 * round(3 * width) + 1, width)
 
 
+def _best_richardson_lucy(counts, psf, error, most=200):
+    """The least error of its iterations, and the time to reach it with our own convolution."""
+    blur, counts = Convolution(psf, counts.shape, "reflect"), counts.astype(np.float32)
+    image, tries, seconds = np.ones_like(counts), [], 0.0
+    weights = blur.adjoint(image)
+    while len(tries) < most and (len(tries) < 2 or tries[-1] < tries[-2]):
+        start = time.process_time()
+        image *= blur.adjoint(counts / np.maximum(blur.forward(image), 1e-6)) / weights
+        seconds += time.process_time() - start
+        tries.append((error(image), seconds))
+    return min(tries)
+
+
 def _over_richardson_lucy(name, mean, width):
     psf = _gaussian(width)
     truth, counts = blurred(name, mean, psf, 0)
     error, ours = error_against(truth), bs.reconstruct(counts, psf=psf, workers=1)
-    return decibels(error(richardson_lucy(counts, psf, error)), error(ours.image))
+    return decibels(_best_richardson_lucy(counts, psf, error)[0], error(ours.image))
 
 
 def deblurring():
@@ -72,7 +85,7 @@ def _with_wrong_psf(name, mean, width, factor):
 
 def wrong_psf():
     """Gain over the counts with a PSF of the wrong width, in dB."""
-    for factor in 1 / 1.6, 1, 1.15, 1.3, 1.45, 1.6:
+    for factor in 1, 1.3, 1.6:
         jobs = [(name, *setting, factor) for name in SCENES for setting in SETTINGS]
         gains, changed = np.transpose(in_parallel(_with_wrong_psf, jobs))
         facts = f"mean {gains.mean():.1f}, {sum(gains < 0)} below 0, {changed.sum():.0f} narrowed"
@@ -80,7 +93,7 @@ def wrong_psf():
 
 
 def _psf_is_changed(seed):
-    rng, side = np.random.default_rng([7, seed]), 96
+    rng, side = np.random.default_rng([8, seed]), 96
     stars, width = round(10 ** rng.uniform(1, 3)), rng.uniform(0.8, 2.5)
     truth = np.full((side, side), rng.choice([0, 0.03, 0.2, 1]))
     truth[tuple(rng.integers(side, size=(2, stars)))] += rng.uniform(5, 50, stars) ** rng.uniform(
@@ -109,19 +122,6 @@ def _tissue(shape, seed=0):
     a, b, c = (field / field.std() for field in fields)
     truth = 0.05 + np.exp(-8 * (a**2 + b**2)) + 0.15 * (c > 0.7)
     return 20 * truth / truth.mean()
-
-
-def _best_richardson_lucy(counts, psf, error, most=120):
-    """The least error of its iterations, and the time to reach it with our own convolution."""
-    blur, counts = Convolution(psf, counts.shape, "reflect"), counts.astype(np.float32)
-    image, tries, seconds = np.ones_like(counts), [], 0.0
-    weights = blur.adjoint(image)
-    while len(tries) < most and (len(tries) < 2 or tries[-1] < tries[-2]):
-        start = time.process_time()
-        image *= blur.adjoint(counts / np.maximum(blur.forward(image), 1e-6)) / weights
-        seconds += time.process_time() - start
-        tries.append((error(image), seconds))
-    return min(tries)
 
 
 def volumes():

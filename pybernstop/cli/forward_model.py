@@ -9,7 +9,9 @@ import click
 import numpy as np
 
 import pybernstop as bs
+from pybernstop._warnings import warn
 from pybernstop.cli.parameters import INPUTS, Source, option
+from pybernstop.diagnosis.psf import clean_psf
 from pybernstop.files.sparse import read_sparse
 from pybernstop.files.units import LENGTHS, unit_symbol
 from pybernstop.model.psf import as_psf, resample_psf
@@ -46,9 +48,8 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
             optics.setdefault("z_step", sizes["Z"])
         aspect = 1 if "pixel_size" in optics else sizes["X"] / sizes["Y"]
         psf = bs.microscope_psf(**{"pixel_size": sizes.get("X"), **optics})
-        return resample_psf(
-            psf, [1, aspect, 1][-psf.ndim :]
-        ), f"; PSF of shape {psf.shape} from optics"
+        remark = f"; PSF of shape {psf.shape} from optics"
+        return resample_psf(psf, [1, aspect, 1][-psf.ndim :]), remark
     if not isinstance(psf, Source):
         return psf, ""
     found = psf.read()
@@ -59,9 +60,12 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
         return values, ""
     if not 0.01 <= min(factors) <= max(factors) <= 10:
         raise ValueError(f"the pixel sizes of {psf.path.name} and of the counts are too unlike")
-    return resample_psf(
-        as_psf(values, values.ndim), factors
-    ), "; PSF resampled to the image's pixels"
+    psf = as_psf(values, values.ndim)
+    if options.get("method", "auto") == "auto":  # resampling would hide the noise of a raw bead
+        psf, change = clean_psf(psf)
+        if change:
+            warn(f"the psf was {change}")
+    return resample_psf(psf, factors), "; PSF resampled to the image's pixels"
 
 
 def _steps(found: bs.Measurement) -> dict[str, tuple[float, str]]:

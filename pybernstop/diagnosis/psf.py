@@ -21,13 +21,14 @@ from pybernstop.model.psf import narrow_psf
 _STEP = 0.85  # from one trial width to the next
 _MOST_STEPS = 8
 # Even a right PSF fits a little worse than a narrower one, because the denoised signal has errors
-# and EM stops early. Both matter most on stars. The χ² may differ by this (empirical) tolerance:
-#     1 + a·noise·(1 + change/4) + (b + c·detail/contrast)·detail.
-# Noise is the χ² of the denoised signal's variance, contrast that of the signal about its mean, and
-# detail that of what a second blur removes. Change is |image − signal|²/|signal|².
-# In a volume, where EM is slower, the tolerance is 2.5 times that.
+# and EM stops early. The χ² may differ by the (empirical) tolerance 1 + a·noise + (b + c·f)·detail.
+# Noise is the χ² of the denoised signal's variance, and detail that of what a second blur removes.
+# Its fraction f of the signal's χ² about the mean is under 0.1 in a picture, 0.2 to 0.4 on stars.
 _OF_NOISE, _OF_DETAIL, _OF_STARS = 0.025, 0.0012, 0.021  # a, b, c
-# A greater change means a field of points. There, and in a volume, the signal hides the true sky.
+# The tolerance is raised between these values of f, since the denoiser makes faint stars too sharp.
+_RAISED = (0.1, 0.35), (1, 2.75)
+# Sharpening changes a field of points by over this fraction of its power. There, as in a volume,
+# the signal hides the true sky.
 _POINTS = 0.5
 _RING = 0.7  # elsewhere, a star's surroundings may not fall below this fraction of the sky
 
@@ -60,15 +61,14 @@ def check_psf(model: Model, workers: int) -> tuple[Floats, str]:
         em, detail = start_em(data, signal, blur), dot(weights, (blur.forward(rates) - rates) ** 2)
         image = em.advance(40, rates, 1e-3 * em.sensitivity)
         change = np.sum((image - rates) ** 2) / (np.sum(rates**2) or 1.0)
-        points = change > _POINTS or rates.ndim == 3 if points is None else points
+        points = (change > _POINTS or rates.ndim == 3) if points is None else points
         sky = np.minimum(sky_around_stars(image, rates, psf), np.quantile(rates, 0.1))
-        blurred = blur.forward(
-            em.advance(30, rates, 3e-4 * em.sensitivity, _RING * sky * (not points))
-        )
+        lower = 0.0 if points else _RING * sky
+        blurred = blur.forward(em.advance(30, rates, 3e-4 * em.sensitivity, lower))
         misfits = np.array([dot(weights, (blurred - each) ** 2) for each in (rates, measured)])
-        of_detail = (_OF_DETAIL + _OF_STARS * detail / contrast) * detail
-        tolerance = 1 + _OF_NOISE * noise * (1 + change / 4) + of_detail
-        return misfits, tolerance * (2.5 if rates.ndim == 3 else 1), points
+        tolerance = 1 + _OF_NOISE * noise + (_OF_DETAIL + _OF_STARS * detail / contrast) * detail
+        tolerance *= float(np.interp(detail / contrast, *_RAISED))
+        return misfits, tolerance * (2 if rates.ndim == 3 else 1), points  # EM is slower in 3-D
 
     # Both misfits must fall, since the denoiser removes the faint diffraction rings of a star.
     (misfits, tolerance, points), changes, steps = fit(psf, None), [], 0
@@ -76,12 +76,8 @@ def check_psf(model: Model, workers: int) -> tuple[Floats, str]:
         bare = np.maximum(psf - floor, 0) / np.maximum(psf - floor, 0).sum()
         other, other_tolerance, _ = fit(bare, points)
         if min(misfits - other) > other_tolerance:
-            psf, misfits, tolerance, changes = (
-                bare,
-                other,
-                other_tolerance,
-                ["stripped of its floor"],
-            )
+            psf, misfits, tolerance = bare, other, other_tolerance
+            changes.append("stripped of its floor")
     while misfits[0] > tolerance and steps < _MOST_STEPS:
         other, other_tolerance, _ = fit(narrow_psf(psf, _STEP ** (steps + 1)), points)
         if min(misfits - other) <= tolerance:

@@ -37,7 +37,7 @@ from pybernstop.solvers.solve import solve
 
 _FOR_LINES = REWEIGHTED_TV, SMOOTH  # on a line these beat the prior, and are faster
 _LEARNED_ALONE = Choice({}, {"learned": 1.0})
-_WINDOWS = {1: (2**16,), 2: (256, 256), 3: (32, 48, 48)}  # the most on which a choice is made
+_WINDOWS = {1: (2**16,), 2: (256, 256), 3: (24, 40, 40)}  # the most on which a choice is made
 _FEWEST = 1000  # pixels or counts; with fewer, another image would win by chance
 # A second blur changes a field of points by over the first fraction of its power, and a scene full
 # of edges by over the second. It changes a photograph by about 0.001.

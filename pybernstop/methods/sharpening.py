@@ -84,7 +84,8 @@ def sharpen(
     counts = np.maximum(box_mean(rates, 9), 0) * em.sensitivity
     strength = em.sensitivity * (0.2 + counts / 20) ** -0.2 / np.sqrt(1 + counts / _MANY_COUNTS)
     longer = min((1 + float(counts.mean()) / _MANY_COUNTS) ** 0.25, 4)
-    strength *= 3 if rates.ndim == 3 else 1  # the prior sees only planes, and leaves more noise
+    if rates.ndim == 3:  # more noise is left, so it is regularised more, and converges sooner
+        strength, longer = 3 * strength, 0.7 * longer
     power = np.maximum(box_mean(rates**2, 5), 1e-18) * _CONTRAST**2
 
     def advance(target: Floats, weight: float, steps: int) -> Floats:

@@ -38,6 +38,15 @@ def test_a_psf_file_is_resampled_to_the_image(run, unit, y, x):
     assert_like(COUNTS, 1.5, 0.03)
 
 
+def test_a_raw_bead_is_centred_before_it_is_resampled(run):
+    bead = np.random.default_rng(0).poisson(100 + 9000 * np.roll(gaussian(3, 3), 5, 0))
+    save("a.tif", COUNTS, X=0.1, Y=0.1)
+    save("psf.tif", bead, X=0.05, Y=0.05)
+    assert "centred" in run("reconstruct a.tif --psf psf.tif -o o.tif").output
+    expected = bs.reconstruct(COUNTS, psf=1.5).image
+    assert np.linalg.norm(bs.read("o.tif").values - expected) < 0.06 * np.linalg.norm(expected)
+
+
 def test_a_psf_file_without_a_pixel_size_stays_as_it_is(run):
     save("a.tif", COUNTS, X=0.1, Y=0.1)
     save("psf.tif", gaussian(1.5, 1.5))
