@@ -25,12 +25,10 @@ _MOST_STEPS = 8
 # Noise is the χ² of the denoised signal's variance, and detail that of what a second blur removes.
 # Its fraction f of the signal's χ² about the mean is under 0.1 in a picture, 0.2 to 0.4 on stars.
 _OF_NOISE, _OF_DETAIL, _OF_STARS = 0.025, 0.0012, 0.021  # a, b, c
-# The tolerance is raised between these values of f, since the denoiser makes faint stars too sharp.
+# Where an image shows its sky, the surroundings of a star may not fall below this much of it.
+_RING = 0.7
+# Otherwise the tolerance rises between these values of f, as the denoiser oversharpens faint stars.
 _RAISED = (0.1, 0.35), (1, 2.75)
-# Sharpening changes a field of points by over this fraction of its power. There, as in a volume,
-# the signal hides the true sky.
-_POINTS = 0.5
-_RING = 0.7  # elsewhere, a star's surroundings may not fall below this fraction of the sky
 
 
 def clean_psf(psf: Floats) -> tuple[Floats, str]:
@@ -54,32 +52,33 @@ def check_psf(model: Model, workers: int) -> tuple[Floats, str]:
     weights /= data.unit_variance(signal + 0.05 * unit)
     noise = dot(weights, variance) / unit**2
     contrast = dot(weights, (rates - np.average(rates, weights=weights)) ** 2) or 1.0
+    sky = np.quantile(rates, 0.1)
 
-    def fit(psf: Floats, points: bool | None) -> tuple[Floats, float, bool]:
+    def fit(psf: Floats, has_sky: bool | None) -> tuple[Floats, float, bool]:
         """The χ² of the best image against the signal and against the counts, and the tolerance."""
         blur = Convolution(psf, rates.shape, boundary, workers=workers)
         em, detail = start_em(data, signal, blur), dot(weights, (blur.forward(rates) - rates) ** 2)
         image = em.advance(40, rates, 1e-3 * em.sensitivity)
-        change = np.sum((image - rates) ** 2) / (np.sum(rates**2) or 1.0)
-        points = (change > _POINTS or rates.ndim == 3) if points is None else points
-        sky = np.minimum(sky_around_stars(image, rates, psf), np.quantile(rates, 0.1))
-        lower = 0.0 if points else _RING * sky
+        if has_sky is None:  # crowded stars and volumes hide it, and points may outshine it
+            clear = detail / contrast < 0.1 or np.median(rates) < 1.15 * sky
+            has_sky = rates.ndim < 3 and clear and np.sum((image - rates) ** 2) < np.sum(rates**2)
+        lower = _RING * np.minimum(sky_around_stars(image, rates, psf), sky) if has_sky else 0.0
         blurred = blur.forward(em.advance(30, rates, 3e-4 * em.sensitivity, lower))
         misfits = np.array([dot(weights, (blurred - each) ** 2) for each in (rates, measured)])
         tolerance = 1 + _OF_NOISE * noise + (_OF_DETAIL + _OF_STARS * detail / contrast) * detail
-        tolerance *= float(np.interp(detail / contrast, *_RAISED))
-        return misfits, tolerance * (2 if rates.ndim == 3 else 1), points  # EM is slower in 3-D
+        tolerance *= 1 if has_sky else float(np.interp(detail / contrast, *_RAISED))
+        return misfits, tolerance * (2 if rates.ndim == 3 else 1), has_sky  # EM is slower in 3-D
 
     # Both misfits must fall, since the denoiser removes the faint diffraction rings of a star.
-    (misfits, tolerance, points), changes, steps = fit(psf, None), [], 0
+    (misfits, tolerance, has_sky), changes, steps = fit(psf, None), [], 0
     if floor := _measure_floor(psf)[0]:  # one without noise may be a real haze, so the data decide
         bare = np.maximum(psf - floor, 0) / np.maximum(psf - floor, 0).sum()
-        other, other_tolerance, _ = fit(bare, points)
+        other, other_tolerance, _ = fit(bare, has_sky)
         if min(misfits - other) > other_tolerance:
             psf, misfits, tolerance = bare, other, other_tolerance
             changes.append("stripped of its floor")
     while misfits[0] > tolerance and steps < _MOST_STEPS:
-        other, other_tolerance, _ = fit(narrow_psf(psf, _STEP ** (steps + 1)), points)
+        other, other_tolerance, _ = fit(narrow_psf(psf, _STEP ** (steps + 1)), has_sky)
         if min(misfits - other) <= tolerance:
             break
         misfits, tolerance, steps = other, other_tolerance, steps + 1
