@@ -93,7 +93,7 @@ def diagnose(
 def _join_channels(found: NDArray[Any], stack: Stack, mask: Any) -> Diagnosis:
     """One diagnosis of the whole array, from that of each signal."""
     masks = mask.data if hasattr(mask, "dims") else mask
-    channels = []
+    channels: list[Diagnosis] = []
     for own in dict.fromkeys(found.flat):  # signals share one along whole axes, or not at all
         index = tuple(slice(i.min(), i.max() + 1) for i in np.argwhere(found == own).T)
         channels.append(replace(own, mask=masks.transpose(stack.order)[index]))

@@ -78,7 +78,7 @@ def _find_no_data(values: NDArray[Any], seen: Booleans) -> Booleans:
     marks = seen & (values <= (-1 if lowest == -2 else lowest))
     rest = values[seen & ~marks]
     sample, step = _sample_levels(rest)
-    number, gap = np.count_nonzero(marks), float(rest.min()) - lowest if step else 0
+    number, gap = int(np.count_nonzero(marks)), float(rest.min()) - lowest if step else 0
     if not step or (lowest >= 0 and gap <= 4 * step):
         return np.zeros_like(marks, bool)
     tail = sample[: max(sample.size // 100, 20)]  # of noise, the next values are as far apart

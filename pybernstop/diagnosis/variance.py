@@ -106,8 +106,9 @@ def identify_noise(runs: Sequence[Pixels], dispersion: float | None, image: bool
     # A variance that is too low leaves noise in the image, which costs far more than the reverse.
     variance = variance * (1 + 2 * curve.chance)
     line, misfit = fit_line(mean, variance, error, correlation)
-    if not step:
-        return replace(found, noise=line, reason="The values are not multiples of one step.")
+    # Counts that were shifted by tenths of a pixel have a step too, but their changes correlate.
+    if not step or (step < 1 and curve is not own and correlation > 1.5):
+        return replace(found, noise=line, reason="The values are not whole counts times a factor.")
 
     r, misfit_of_r = _fit_dispersion(curve, step)
     belief, possible = _judge_deficit(curve, step), False

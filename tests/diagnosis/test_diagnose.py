@@ -66,6 +66,13 @@ def test_registered_frames_have_correlated_noise(shift, digitised):
     assert 0.92 < coverage(frames, truth[0]) < 0.995
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_counts_that_were_shifted_by_tenths_of_a_pixel_are_not_tenths_of_counts(seed):
+    counts = np.random.default_rng(seed).poisson(4 * cells(), (4, *X.shape))
+    noise = bs.diagnose(ndimage.shift(1.0 * counts, (0, 0.5, 0.4), order=1, mode="nearest")).noise
+    assert noise.variance(4) * noise.correlation == pytest.approx(4, 0.3)
+
+
 def test_a_correlation_widens_the_error_of_a_mean_by_its_root():
     counts = np.random.default_rng(0).poisson(5, X.shape)
     plain, wide = (bs.measure(counts, TILES, noise=bs.Noise(correlation=c)) for c in (1, 4))
