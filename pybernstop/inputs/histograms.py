@@ -25,17 +25,18 @@ def prepare_histograms(histograms: Any, trials: Any) -> tuple[NDArray[Any], NDAr
         Of the same shape without the bins: the trials, or else 1. Where a bin or the trials are NaN
         or masked, the exposure and the counts are 0.
     prepared
-        For arrays that have the shape of the histograms without their bins. A single histogram
-        counts as a line of one pixel.
+        The axes of the maps, which have the shape of the histograms without their bins. A single
+        histogram counts as a line of one pixel.
     """
-    counts, letters = as_real("histograms", histograms), axis_letters(histograms)
+    counts = as_real("histograms", histograms)
+    letters = axis_letters(histograms)
     others = [axis for axis, letter in enumerate(letters) if letter not in "YX"]
     axis = letters.index("H") if "H" in letters else (others or [-1])[-1]
     if counts.ndim == 0 or counts.shape[axis] < 4:
         raise ValueError(f"histograms need 4 or more bins on their last axis, not {counts.shape}")
     masked = np.broadcast_to(mask_of(histograms), counts.shape)
     missing = masked.any(axis) if mask_of(histograms).any() else np.asarray(False)
-    highest = counts.max(axis)
+    highest = counts.max(axis)  # NaN or infinite if any bin is
     if (missing := missing | np.isnan(highest)).any():
         counts = np.where(np.expand_dims(missing, axis), 0, counts)
     if counts.min() < 0 or np.isinf(highest).any():
@@ -44,6 +45,7 @@ def prepare_histograms(histograms: Any, trials: Any) -> tuple[NDArray[Any], NDAr
         require("histograms", counts, counts == np.floor(counts), "whole numbers of photons")
 
     counts = np.atleast_2d(np.moveaxis(counts, axis, -1))
+    # The first bin has the shape and the names of a map, so it is prepared like any image.
     first_bin: Any = counts[..., 0]
     if has_names(histograms) and len(letters) > 1:
         time = histograms.dims[axis]
@@ -52,7 +54,8 @@ def prepare_histograms(histograms: Any, trials: Any) -> tuple[NDArray[Any], NDAr
             first_bin = histograms.isel({time: 0}, drop=True)
     named = image_axes(axis_letters(first_bin))
     axes = named if len(named) > 1 else range(counts.ndim - 1)[-2:]
-    prepared, exposure = prepare(first_bin, axes, trials=trials), ~missing
+    prepared = prepare(first_bin, axes, trials=trials)
+    exposure = ~missing
     if trials is not None:
         photons = np.ma.masked_array(counts.sum(-1, float), missing)
         exposure = as_counts_and_trials(photons, prepared.arrays["trials"])[1]

@@ -22,7 +22,8 @@ from pybernstop.timing.instrument import LEAST_SIGNIFICANCE, Instrument, find_ri
 Index: TypeAlias = tuple[int, ...]
 
 _PHASE_EDGES = -0.15, 0.15  # between the classes of arrival time, in radians from the mean
-_CLEAR = 30  # the signal-to-noise ratio of a decay that suffices for the fit
+_NEIGHBOURHOOD = 9  # the side of the square of pixels that gives the class of arrival time
+_ENOUGH_SIGNIFICANCE = 30  # the signal-to-noise ratio of a decay that suffices for the fit
 
 
 def summarise_image(
@@ -31,52 +32,54 @@ def summarise_image(
     """The summary of an image, given each pixel's count `rate` and its photons' summed phasors."""
     from scipy.ndimage import uniform_filter
 
-    # A pixel's own photons do not choose its class, because that would distort the class's decay.
-    around = uniform_filter(phasors, 9, mode="constant") - phasors / 81
+    # A pixel's own photons are left out of its class of time, or they would distort its decay.
+    around = uniform_filter(phasors, _NEIGHBOURHOOD, mode="constant") - phasors / _NEIGHBOURHOOD**2
     timing = np.digitize(np.angle(around * phasors.sum().conj()), _PHASE_EDGES)
-    top = np.percentile(rate, 98)
-    classes = 3 * np.digitize(rate, np.sort([rate.mean(), top, 8 * top]), right=True) + timing
-    rows = zip(classes, counts, exposure[..., None], strict=True)
+    top = np.percentile(rate, 98)  # the two brightest classes are for specks, such as dust
+    brightness = np.digitize(rate, np.sort([rate.mean(), top, 8 * top]), right=True)
+    rows = zip(3 * brightness + timing, counts, exposure[..., None], strict=True)
     sums = sum((np.arange(12)[:, None] == k) @ np.hstack(row, dtype="f4") for k, *row in rows)
     return np.reshape(sums, (4, 3, -1)).astype(float)
 
 
 def fit_channel(summary: Floats, guess: Instrument) -> Gates | None:
     """The model of a channel, from the sum of its images' summaries. None if it shows no decay."""
-    if not (instrument := fit_instrument(_sum_without_specks(summary, guess), guess)):
+    if not (instrument := fit_instrument(_sum_damping_brightest(summary, guess), guess)):
         return None
     gates = choose_gates(instrument)
-    classes = np.r_[summary[0], summary[1:].sum(0)]  # dim and bright suffice for the background
+    # Two classes of brightness, below and above the mean, are enough to fit the background.
+    classes = np.r_[summary[0], summary[1:].sum(0)]
     counts = classes[:, :-1] @ gates.members.T
     return fit_background(gates, counts[counts.any(1)], classes[counts.any(1), -1])
 
 
 def group_images(
-    summaries: dict[Index, Floats], guess: Instrument, stack: Stack, joined: Container[int]
+    summaries: dict[Index, Floats], guess: Instrument, stack: Stack, region_axes: Container[int]
 ) -> list[list[Index]]:
     """The images of each channel. An image that shows no decay is a group of its own.
 
-    An unnamed axis counts channels if time zero clearly changes along it, unless it is one of the
-    axes of the whole array that are `joined` in one region.
+    An unnamed axis is taken for channels if time zero clearly changes along it. That is never so
+    for the `region_axes`: the axes of the whole array along which one labelled region extends.
     """
-    flat = {
-        index: find_rise(_sum_without_specks(summary, guess), guess)[1] < LEAST_SIGNIFICANCE
+    no_decay = {
+        index: find_rise(_sum_damping_brightest(summary, guess), guess)[1] < LEAST_SIGNIFICANCE
         for index, summary in summaries.items()
     }
 
-    def group(axes: Sequence[int]) -> list[list[Index]]:
+    def group_along(axes: Sequence[int]) -> list[list[Index]]:
         groups: dict[Index, list[Index]] = {}
-        for index in (index for index in summaries if not flat[index]):
+        for index in (index for index in summaries if not no_decay[index]):
             groups.setdefault(tuple(index[axis] for axis in axes), []).append(index)
         return list(groups.values())
 
-    def zero_changes(axis: int) -> bool:
-        if len(groups := group([axis])) < 2 or stack.order[axis] in joined:
+    def has_changing_zero(axis: int) -> bool:
+        if len(groups := group_along([axis])) < 2 or stack.order[axis] in region_axes:
             return False
         totals = (np.sum([summaries[index] for index in images], 0) for images in groups)
-        fits = [fit_instrument(_sum_without_specks(total, guess), guess) for total in totals]
+        fits = [fit_instrument(_sum_damping_brightest(total, guess), guess) for total in totals]
         best, *others = sorted([x for x in fits if x] or [guess], key=lambda x: x.zero_error)
         bins = len(guess.response)
+        # A clear change is six standard errors, plus a quarter of the response's σ.
         return any(
             abs(math.remainder(x.zero - best.zero, bins)) > 6 * x.zero_error + best.sigma / 4
             for x in others
@@ -85,20 +88,21 @@ def group_images(
     axes = [
         axis
         for axis, letter in enumerate(stack.outer_letters)
-        if letter == "C" or (letter == UNKNOWN and zero_changes(axis))
+        if letter == "C" or (letter == UNKNOWN and has_changing_zero(axis))
     ]
-    return group(axes) + [[index] for index in summaries if flat[index]]
+    return group_along(axes) + [[index] for index in summaries if no_decay[index]]
 
 
-def _sum_without_specks(summary: Floats, guess: Instrument) -> Floats:
+def _sum_damping_brightest(summary: Floats, guess: Instrument) -> Floats:
     """The summed histogram, with the brightest 2% of the pixels scaled down to the next ones.
 
-    If the decay is then unclear, those pixels are the sample, and are scaled down less.
+    Otherwise a few bright specks would decide the fit. If the decay is then unclear, those pixels are
+    the sample, and are scaled down less.
     """
     histograms, exposure = summary[..., :-1].sum(1), summary[..., -1].sum(1)
     rates = (histograms.sum(1) + 1e-9) / (exposure + 1e-6)
     for limit in rates[:2].max() * np.array([1, 8, np.inf]):
         summed = np.minimum(limit / rates, 1) @ histograms
-        if find_rise(summed, guess)[1] > _CLEAR:
+        if find_rise(summed, guess)[1] > _ENOUGH_SIGNIFICANCE:
             break
     return np.asarray(summed)

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from pybernstop._checks import Floats
 from pybernstop.model.binning import sum_blocks
 
-_CHUNK = 2**16  # values converted to floating point at a time: they stay in the cache
-_DIFFERENCE = np.array([1, -6, 15, -20, 15, -6, 1])  # the sixth
+_CHUNK = 2**16  # values converted to floating point at a time, so that they stay in the cache
+_DIFFERENCE = np.array([1, -6, 15, -20, 15, -6, 1])  # the sixth difference
+_LEAST_DISPERSION = 1.25  # a lower estimate is within the scatter of plain photon counts
 
 
 def sum_bins(counts: NDArray[Any], weights: Floats, first: int = 0) -> Floats:
@@ -20,7 +21,8 @@ def sum_bins(counts: NDArray[Any], weights: Floats, first: int = 0) -> Floats:
     bins = (first + np.arange(weights.shape[1])) % counts.shape[-1]
     span = slice(bins[0], bins[-1] + 1) if bins[-1] - bins[0] == len(bins) - 1 else bins
     sums = np.empty((*counts.shape[:2], len(weights)), np.float32)
-    columns, rows = weights.T.astype(np.float32), _CHUNK // (counts.shape[1] * len(bins)) + 1
+    columns = weights.T.astype(np.float32)
+    rows = _CHUNK // (counts.shape[1] * len(bins)) + 1
     for top in range(0, len(counts), rows):
         sums[top : top + rows] = counts[top : top + rows, :, span].astype(np.float32) @ columns
     return np.moveaxis(sums, -1, 0)
@@ -56,11 +58,11 @@ def measure_dispersion(counts: NDArray[Any]) -> float:
     total = tiles.sum(0)
     squares = np.sum(np.diff(tiles / total, len(_DIFFERENCE) - 1) ** 2, 0)
     ratio = np.median(squares / np.convolve(1 / total, _DIFFERENCE**2, "valid"))
-    return float(ratio / (1 - 1 / len(tiles))) if ratio > 1.25 else 1.0
+    return float(ratio / (1 - 1 / len(tiles))) if ratio > _LEAST_DISPERSION else 1.0
 
 
 def find_percentiles(values: Floats, photons: Floats, percent: Sequence[float]) -> Floats:
-    """Percentiles of a map over its photons, so that dark pixels do not count. NaN if none do."""
+    """Percentiles of a map whose pixels are weighted by their photons. NaN if there are none."""
     known = np.isfinite(values) & (photons > 0)
     if not known.any():
         return np.full(len(percent), np.nan)

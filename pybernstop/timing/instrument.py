@@ -15,6 +15,8 @@ from pybernstop._checks import Booleans, Floats, Integers
 LEAST_SIGNIFICANCE = 4.5  # the signal-to-noise ratio below which a histogram shows no decay
 _SAMPLES = 2048  # in a period, at least, so that the curves resolve a rise within one bin
 _MODEL_ERROR = 0.025  # how closely the fit can be expected to follow a real histogram
+_OUTLIER = 16  # the squared residual, in standard errors, beyond which a bin does not fit
+_REWEIGHTINGS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +29,11 @@ class Instrument:
         One period long, with a sum of 1 and its peak at index 0.
     phases, live
         For each recorded bin, the bin of the period that it falls in, and whether to use it.
+    zero, zero_error
+        Time zero, and its standard error.
     misfit
-        The relative variance by which the data leave the model, judged from the bins that miss it
-        by over four standard errors. It soon reaches its limit, so that it is the same for repeats.
+        The model's squared relative error, from the bins that differ from it by over four standard
+        errors. It has a low upper limit, so repeated recordings usually give the same value.
     """
 
     response: Floats
@@ -43,13 +47,15 @@ class Instrument:
     def compute_decays(self, lifetimes: ArrayLike, delay: float = 0.0) -> Floats:
         """The fraction of the photons in each bin of the period, for each lifetime."""
         bins = len(self.response)
-        finer = -(-_SAMPLES // bins)
-        harmonics = np.arange(bins * finer // 2 + 1)
+        oversampling = -(-_SAMPLES // bins)
+        harmonics = np.arange(bins * oversampling // 2 + 1)
         w = 2 * np.pi * harmonics / bins
         pulse = np.fft.fft(self.response)[harmonics % bins] * np.sinc(harmonics / bins)
         pulse *= np.exp(-1j * w * (self.zero + delay - 0.5) - (w * self.width) ** 2 / 2)
-        decays = np.fft.irfft(pulse / (1 + 1j * np.multiply.outer(lifetimes, w)), bins * finer)
-        return np.maximum(finer * decays[..., ::finer], 0)
+        decays = np.fft.irfft(
+            pulse / (1 + 1j * np.multiply.outer(lifetimes, w)), bins * oversampling
+        )
+        return np.maximum(oversampling * decays[..., ::oversampling], 0)
 
     @property
     def sigma(self) -> float:
@@ -58,7 +64,7 @@ class Instrument:
 
     @property
     def phasor(self) -> complex:
-        """The factor between a decay's phasor, with bin k at the time k, and its ideal one."""
+        """The phasor of a lifetime of zero, with bin k taken to be at the time k."""
         w = 2 * np.pi / len(self.response)
         blur = np.exp(1j * w * (self.zero - 0.5) - (w * self.width) ** 2 / 2)
         return complex(np.fft.fft(self.response)[-1] * np.sinc(1 / len(self.response)) * blur)
@@ -73,7 +79,8 @@ class Instrument:
 def find_recorded_bins(summed: Floats) -> Booleans:
     """Every bin, less the empty ones at the ends if the photons stop there abruptly.
 
-    A decay that dies away leaves only a few photons in the last eighth of its span.
+    They stop abruptly if the last eighth of their span holds over 30, which a decay that has simply
+    died away does not.
     """
     recorded, filled = np.ones(len(summed), bool), np.flatnonzero(summed)
     if len(filled) > 8 and summed[filled[-1] - np.ptp(filled) // 8 :].sum() > 30:
@@ -83,7 +90,8 @@ def find_recorded_bins(summed: Floats) -> Booleans:
 
 def find_rise(summed: Floats, guess: Instrument) -> tuple[float, float]:
     """The time zero at which a typical decay best matches, and its signal-to-noise ratio."""
-    bins, live = len(guess.response), guess.live & find_recorded_bins(summed)
+    bins = len(guess.response)
+    live = guess.live & find_recorded_bins(summed)
     typical = replace(guess, zero=0.0, width=bins / 200).compute_decays(bins / 10)
     level = summed[live].mean()
     excess = np.bincount(guess.phases, live * (summed - level), bins)
@@ -103,7 +111,8 @@ def fit_instrument(summed: Floats, guess: Instrument) -> Instrument | None:
     if significance < LEAST_SIGNIFICANCE:
         return None
     # A component much shorter than the peak is wide could not be told from an earlier time zero.
-    bins, peak_width = len(guess.response), np.sum(summed > (summed.max() + summed.mean()) / 2)
+    bins = len(guess.response)
+    peak_width = np.sum(summed > (summed.max() + summed.mean()) / 2)
     shortest = np.clip(peak_width / 3, 0.3, max(bins / 128, 1.5))
     return fit_decays(summed, guess, np.geomspace(shortest, bins, 20))[0]
 
@@ -117,35 +126,46 @@ def fit_decays(summed: Floats, guess: Instrument, lifetimes: Floats) -> tuple[In
     from scipy.ndimage import median_filter, uniform_filter1d
     from scipy.optimize import least_squares, nnls
 
-    def solve(x: Floats) -> tuple[Floats, Floats]:
+    def fit_photons(x: Floats) -> tuple[Floats, Floats]:
+        """The model histogram and each lifetime's photons, for x = (time zero, width)."""
         decays = replace(guess, zero=x[0], width=x[1]).compute_decays(lifetimes)
         columns = np.c_[decays.T[guess.phases], np.full(len(summed), 1 / bins)]
         photons = nnls(columns * weights[:, None], summed * weights, maxiter=1000)[0]
         return columns @ photons, photons[:-1]
 
     def weigh_residuals(x: Floats) -> Floats:
-        return np.asarray(weights * (solve(x)[0] - summed))
+        return np.asarray(weights * (fit_photons(x)[0] - summed))
 
-    bins, live = len(guess.response), guess.live & find_recorded_bins(summed)
+    bins = len(guess.response)
+    live = guess.live & find_recorded_bins(summed)
+    # Before the first fit, the smoothed histogram takes the place of the model.
     mean, median = uniform_filter1d(summed, 3, mode="wrap"), median_filter(summed, 5, mode="wrap")
     misfit = (summed - median) ** 2 / (mean + 1 + (0.2 * median) ** 2)
     x = np.array([find_rise(summed, guess)[0], bins / 100 + 0.2])
     bounds = [x[0] - bins / 4, 0.02], [x[0] + bins / 4, bins / 4]
-    for _ in range(4):
-        weights = live / np.sqrt((mean + 1 + (_MODEL_ERROR * mean) ** 2) * (1 + misfit / 16))
+    for _ in range(_REWEIGHTINGS):
+        weights = live / np.sqrt((mean + 1 + (_MODEL_ERROR * mean) ** 2) * (1 + misfit / _OUTLIER))
         fit = least_squares(weigh_residuals, x, bounds=bounds, ftol=1e-4, xtol=1e-5)
-        x, (mean, photons) = fit.x, solve(fit.x)
+        x = fit.x
+        mean, photons = fit_photons(x)
         misfit = (summed - mean) ** 2 / (mean + 1 + (_MODEL_ERROR * mean) ** 2)
     slopes = np.asarray(fit.jac)
     zero_variance = np.linalg.inv(slopes.T @ slopes + np.eye(2) / max(x[1], 0.3) ** 2)[0, 0]
     found = replace(guess, zero=x[0], width=x[1], zero_error=np.sqrt(zero_variance))
+    live &= ~_find_faulty_bins(summed, mean, median, found)
+    excess = np.sum(np.maximum((summed - mean) ** 2 / (mean + 1) - _OUTLIER, 0), where=live)
+    relative_misfit = min(15 * excess / summed.sum(), _MODEL_ERROR**2)  # the factor is empirical
+    return replace(found, live=live, misfit=relative_misfit), photons
 
-    # A faulty bin is a narrow spike or nearly dead. On the rise, a misfit is the response's shape.
+
+def _find_faulty_bins(summed: Floats, mean: Floats, median: Floats, found: Instrument) -> Booleans:
+    """The narrow spikes and the nearly dead bins, given the fitted `mean` and a running `median`.
+
+    Near time zero, a misfit is more likely to come from the shape of the response. There, only a
+    spike that comes before the rise is taken for a fault.
+    """
     margin = 0.3 * mean + 5 * np.sqrt(mean + 1)
-    spike, dead = summed > np.maximum(mean, median) + margin, summed < mean - margin
+    spike = summed > np.maximum(mean, median) + margin
+    dead = summed < mean - margin
     early = spike & (found.delays < 0) & (summed > np.roll(summed, -1))
-    live &= ~(early | ((spike | dead) & (abs(found.delays) > 4 * found.sigma)))
-    excess = np.sum(np.maximum((summed - mean) ** 2 / (mean + 1) - 16, 0), where=live)
-    return replace(
-        found, live=live, misfit=min(15 * excess / summed.sum(), _MODEL_ERROR**2)
-    ), photons
+    return np.asarray(early | ((spike | dead) & (abs(found.delays) > 4 * found.sigma)))

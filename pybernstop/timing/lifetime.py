@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +20,14 @@ from pybernstop.inputs.labels import match_labels
 from pybernstop.inputs.preparation import Prepared
 from pybernstop.regions.result import Regions
 from pybernstop.timing.channels import Index, fit_channel, group_images, summarise_image
-from pybernstop.timing.gates import estimate_lifetimes
+from pybernstop.timing.gates import Gates, estimate_lifetimes
 from pybernstop.timing.histograms import count_waiting_pulses, measure_dispersion, sum_bins
 from pybernstop.timing.instrument import Instrument
 from pybernstop.timing.response import extract_response
 
-# A pixel is averaged with more neighbours the dimmer it is. Its weights are made for a number of
-# photons that is _POOLED[0] + _POOLED[1] times its own (empirical).
-_POOLED = 250, 3
+# A dim pixel is averaged with more neighbours than a bright one. An average typically holds this
+# many photons, plus this multiple of the pixel's own (empirical).
+_AVERAGED_PHOTONS, _AVERAGED_PIXELS = 250, 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +37,7 @@ class Lifetime:
     Attributes
     ----------
     intensity
-        The mean number of photons in a pixel, with its background and any that pile-up hid.
+        The mean number of photons in a pixel, with the background and those lost to pile-up.
     real, imag
         The phasor (G, S) of the first harmonic, not calibrated. NaN in an image with no photons.
     lifetime, error
@@ -77,8 +78,8 @@ def lifetime(
     """Intensity, phasor and mean fluorescence lifetime, from a few photons a pixel.
 
     The phasor is G + iS = Σ hₖ·exp(2πik/K) / Σ hₖ over the K bins of a period, as in phasorpy, with
-    the sums taken over neighbours that the learned prior finds alike. The lifetime is the mean
-    delay after time zero, free of wrap-around and of background that is even in time.
+    the sums taken over similar neighbours, chosen by the learned prior. The lifetime is the mean
+    delay after time zero, corrected for wrap-around and for a background that is constant in time.
 
     Parameters
     ----------
@@ -119,7 +120,8 @@ def lifetime(
     >>> print(found.lifetime.mean().round(1), found.regions.mean.round(1))
     2.0 [2.]
     """
-    period, threads = as_number("period", period, positive=True), count_workers(workers)
+    period = as_number("period", period, positive=True)
+    threads = count_workers(workers)
     counts, exposure, prepared = prepare_histograms(histograms, trials)
     size, stack = counts.shape[-1], prepared.stack
     step = period / size if bin_width is None else as_number("bin_width", bin_width, positive=True)
@@ -127,65 +129,97 @@ def lifetime(
         raise ValueError(f"period {period:g} does not suit {size} bins of {step:g} each")
     if as_number("reference", reference, below=period) and response is None:
         raise ValueError("reference is the lifetime of a dye: give its histogram as response")
-    bins, times, widths = round(period / step), np.arange(size), as_efficiency(efficiency, size)
-    pulse = extract_response(response, bins, size, reference / step)
-    guess = Instrument(pulse, np.rint(times % (period / step)).astype(int) % bins, widths > 0)
-    angles = 2 * np.pi * times * step / period
+    widths = as_efficiency(efficiency, size)
+    guess = _guess_instrument(response, reference / step, period / step, widths)
+    angles = 2 * np.pi * np.arange(size) * step / period
     harmonic = np.array([np.cos(angles), np.sin(angles), np.ones(size)])
     inverse_widths = 1 / np.where(guess.live, widths, np.inf).astype(np.float32)
-    numbers, shape, joined = _number_regions(labels, prepared, exposure)
+    numbers, table_shape, region_axes = _number_regions(labels, prepared, exposure)
 
-    def correct(index: Index) -> NDArray[Any]:
-        """One image, without pile-up and with even bins."""
+    def correct_image(index: Index) -> NDArray[Any]:
+        """One image's histograms, corrected for pile-up and for unequal bins."""
         image, pulses = counts[index], exposure[index][..., None].astype(np.float32)
         if trials is not None:
             image = image * (pulses / np.maximum(count_waiting_pulses(image, pulses), 1))
         return np.asarray(image if efficiency is None else image * inverse_widths)
 
-    # The first pass gives the count rates, and the sums to which each channel is fitted.
-    maps = np.full((*stack.outer, 5, *exposure.shape[-2:]), np.nan)  # the maps of a `Lifetime`
-    rates, dispersion, summaries = maps[..., 0, :, :], {}, {}
-    for index in np.ndindex(stack.outer):
-        dispersion[index] = factor = measure_dispersion(image := correct(index))
-        (cosines, sines, photons), exposed = sum_bins(image, harmonic / factor), exposure[index]
-        rates[index] = denoise(photons, exposed / factor, workers=threads).mean
-        summary = summarise_image(image, exposed, rates[index], cosines + 1j * sines)
-        summaries[index] = summary / factor
-
-    table, zeros = np.full((2, math.prod(shape) + 1), np.nan), np.full(stack.outer, complex(np.nan))
+    maps = np.full((5, *exposure.shape), np.nan)  # intensity, G, S, lifetime and its error
+    table = np.full((2, math.prod(table_shape) + 1), np.nan)  # each region's lifetime and error
+    instrument = np.full(stack.outer, complex(np.nan))
+    maps[0], dispersions, summaries = _summarise_images(correct_image, exposure, harmonic, threads)
     with progress_bar(progress, stack.count, "image") as bar:
-        for images in group_images(summaries, guess, stack, joined):
+        for images in group_images(summaries, guess, stack, region_axes):
             gates = fit_channel(np.sum([summaries[index] for index in images], 0), guess)
             weights = np.r_[harmonic, gates.members if gates else harmonic[2:]]
-            labelled = np.unique([numbers[index] for index in images])
-            pooled = np.zeros((len(weights) - 2, len(labelled)))
+            present = np.unique([numbers[index] for index in images])
+            pooled = np.zeros((len(weights) - 2, len(present)))  # the gates, and the exposure
             for index in images:
-                sums = sum_bins(correct(index), weights / dispersion[index])
-                means, photons = _average_sums(sums, rates[index], threads)
-                maps[index][1:3] = means[:2] / np.where(means[2] > 0, means[2], np.nan)
+                sums = sum_bins(correct_image(index), weights / dispersions[index])
+                maps[1:, *index] = _map_image(sums, maps[0][index], gates, exposure.mean(), threads)
                 if gates:
-                    typical = _POOLED[0] + _POOLED[1] * gates.rate * exposure.mean()
-                    maps[index][3:] = step * estimate_lifetimes(gates, means[3:], photons, typical)
-                    zeros[index] = gates.instrument.phasor
-                    place = np.searchsorted(labelled, numbers[index].ravel())
-                    planes = *sums[3:], exposure[index] / dispersion[index]
-                    pooled += np.array(
-                        [np.bincount(place, x.ravel(), len(labelled)) for x in planes]
-                    )
+                    instrument[index] = gates.instrument.phasor
+                    region = np.searchsorted(present, numbers[index].ravel())
+                    planes = *sums[3:], exposure[index] / dispersions[index]
+                    pooled += [np.bincount(region, plane.ravel(), len(present)) for plane in planes]
                 bar.finish()
-            if gates and (used := pooled[:-1].any(0) & (labelled > 0)).any():
+            if gates and (used := pooled[:-1].any(0) & (present > 0)).any():
                 photons = pooled[:-1, used].sum(0)
                 found = estimate_lifetimes(gates, pooled[:, used], photons, np.median(photons))
-                table[:, labelled[used]] = step * found
+                table[:, present[used]] = step * found
 
-    rates *= 1 if trials is None else exposure
-    intensity, real, imag, lifetimes, error = label_maps(
-        np.moveaxis(maps, -3, 0), prepared, histograms
-    )
-    pixels = np.bincount(numbers.ravel(), minlength=table.shape[1])
-    (mean, spread), pixels = table[:, 1:].reshape(2, *shape), pixels[1:].reshape(shape)
-    regions = None if labels is None else Regions(mean, spread, pixels)
-    return Lifetime(intensity, real, imag, lifetimes, zeros, error, regions)
+    maps[0] *= 1 if trials is None else exposure  # from count rates to photons
+    maps[3:] *= step  # from bins to the unit of the period
+    intensity, real, imag, lifetimes, error = label_maps(maps, prepared, histograms)
+    regions = None if labels is None else _collect_regions(table, numbers, table_shape)
+    return Lifetime(intensity, real, imag, lifetimes, instrument, error, regions)
+
+
+def _guess_instrument(
+    response: ArrayLike | None, reference: float, period: float, widths: Floats
+) -> Instrument:
+    """The instrument before its time zero and width are fitted. Times are in bins."""
+    bins = round(period)
+    phases = np.rint(np.arange(len(widths)) % period).astype(int) % bins
+    return Instrument(extract_response(response, bins, len(widths), reference), phases, widths > 0)
+
+
+def _summarise_images(
+    correct_image: Callable[[Index], NDArray[Any]], exposure: Floats, harmonic: Floats, workers: int
+) -> tuple[Floats, dict[Index, float], dict[Index, Floats]]:
+    """Each pixel's count rate, each image's dispersion, and the sums that channels are fitted to.
+
+    Counts divided by their dispersion have the noise of photons, so all sums are divided by it.
+    """
+    rates = np.empty(exposure.shape)
+    dispersions, summaries = {}, {}
+    for index in np.ndindex(exposure.shape[:-2]):
+        image = correct_image(index)
+        dispersions[index] = dispersion = measure_dispersion(image)
+        cosines, sines, photons = sum_bins(image, harmonic / dispersion)
+        rates[index] = denoise(photons, exposure[index] / dispersion, workers=workers).mean
+        summary = summarise_image(image, exposure[index], rates[index], cosines + 1j * sines)
+        summaries[index] = summary / dispersion
+    return rates, dispersions, summaries
+
+
+def _map_image(
+    sums: Floats, rate: Floats, gates: Gates | None, mean_exposure: float, workers: int
+) -> Floats:
+    """G, S, the lifetime in bins and its error, from the `sums` that `_average_sums` takes."""
+    means, photons = _average_sums(sums, rate, workers)
+    maps = np.full((4, *rate.shape), np.nan)
+    maps[:2] = means[:2] / np.where(means[2] > 0, means[2], np.nan)
+    if gates:
+        typical = _AVERAGED_PHOTONS + _AVERAGED_PIXELS * gates.rate * mean_exposure
+        maps[2:] = estimate_lifetimes(gates, means[3:], photons, typical)
+    return maps
+
+
+def _collect_regions(table: Floats, numbers: Integers, shape: tuple[int, ...]) -> Regions:
+    """The regions, from a `table` of lifetimes and errors whose column 0 is for no region."""
+    mean, error = table[:, 1:].reshape(2, *shape)
+    pixels = np.bincount(numbers.ravel(), minlength=table.shape[1])[1:]
+    return Regions(mean, error, pixels.reshape(shape))
 
 
 def _number_regions(
@@ -208,14 +242,15 @@ def _number_regions(
 def _average_sums(sums: Floats, rate: Floats, workers: int) -> tuple[Floats, Floats]:
     """Each pixel's sums, averaged over similar neighbours, and the photons in that average.
 
-    The `sums` are the phasor's two, all photons, and the gates. The result has one more: the
-    exposure in which that many photons arrive at the pixel's count `rate`.
+    The `sums` are Σ cos and Σ sin of the photons' phases, their number, and their number in each
+    gate. The result has one more: the exposure that gives those photons at the count `rate`.
     """
     photons, gated = sums[3:].sum(0), sums[3:].sum((1, 2))
     if not gated.any():
         return sums, photons
-    # A photon's rank among all arrivals tells lifetimes apart on any time scale. It has the mean
-    # 1/2 and the variance 1/12, as the fraction of successes in three fair trials has.
+    # A photon's rank among all arrival times, from 0 to 1, separates lifetimes on any time scale.
+    # Its mean is 1/2 and its variance 1/12, like the fraction of heads in three tosses of a coin.
+    # So each photon is denoised as three binomial trials.
     ranks = np.tensordot((gated.cumsum() - gated / 2) / gated.sum(), sums[3:], 1)
     sums = np.concatenate([sums, [photons / np.maximum(rate, 1e-9)]], dtype=np.float32)
     _, variance, means = denoise(3 * ranks, 3 * photons, -1.0, sums=sums, workers=workers)

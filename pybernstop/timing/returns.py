@@ -14,10 +14,11 @@ from pybernstop._checks import Booleans, Floats
 from pybernstop.model.binning import sum_blocks
 
 TILE = 4  # the side of the smallest tiles, in pixels
-_ENDS: Any = ("constant", "constant", "wrap")
+_ENDS: Any = ("constant", "constant", "wrap")  # filters wrap round in time only
+_MEDIAN_CHI_SQUARED = 0.455  # with one degree of freedom
 _PROFILE_ERROR = 0.008  # the relative standard error of the background's profile, at best
-# This bounds the chance that single tiles of background show a surface. Larger squares are allowed
-# up to four times as much, because they are the last chance to find a faint one.
+# The highest probability that background alone is taken for a surface, in the test of single tiles.
+# It is up to four times higher for larger squares, because only they can find a faint surface.
 _FALSE_ALARM = 0.01
 
 
@@ -28,8 +29,8 @@ def find_returns(
 
     `cells` are the counts, and their background is in proportion to `exposure`, times a level for
     each tile and a profile in time. A return occupies `reach` gates to either side. Larger squares
-    test only what smaller ones left, so that a faint wall is found, and yet the sky around a bright
-    object is not taken for a surface.
+    omit the tiles in which smaller ones found a surface. So a faint wall is found, but the sky
+    around a bright object is not taken for a surface.
 
     Returns
     -------
@@ -44,9 +45,11 @@ def find_returns(
     from scipy.special import kl_div
 
     occupied, surface = np.zeros(cells.shape, bool), np.zeros(cells.shape[:2], bool)
-    profile, scale = np.ones(cells.shape[-1], np.float32), 1
+    profile = np.ones(cells.shape[-1], np.float32)
+    scale = 1
 
     def expect_background(free: Booleans) -> Floats:
+        """The mean counts of the cells that are `free` of returns, and 0 in the others."""
         mean = exposure * profile * np.broadcast_to(free, cells.shape)
         mean *= (np.sum(cells, -1, where=free) / np.maximum(mean.sum(-1), 1e-9))[..., None]
         return np.asarray(mean)
@@ -58,11 +61,10 @@ def find_returns(
         # The first median keeps a slope at either end, but would keep a return there too.
         smooth = median_filter(rough, max(len(rough) // 4, 8 * reach), mode="nearest")
         smooth = np.minimum(smooth, median_filter(rough, 8 * reach))
-        # A wall at one range looks like a wide bin. So a gate keeps only as much of its excess as
-        # the ripple of all gates makes likely. The median of χ² is 0.455.
-        ripple = max(
-            np.median(np.diff(rough / smooth, 2) ** 2) / (6 * 0.455) - np.median(2 / mean), 0
-        )
+        # A wall at one range looks like a wide bin. So each gate's excess is shrunk and limited by
+        # the variance of the ripple, which is found from second differences, less the shot noise.
+        variance = np.median(np.diff(rough / smooth, 2) ** 2) / (6 * _MEDIAN_CHI_SQUARED)
+        ripple = max(variance - np.median(2 / mean), 0)
         excess = np.minimum(rough / smooth - 1, 4 * np.sqrt(ripple)) * ripple / (ripple + 1 / mean)
         return np.asarray(smooth * (1 + excess) / smooth.mean(), np.float32)
 
@@ -76,7 +78,7 @@ def find_returns(
             * np.prod(window, dtype="f")
             for values in (cells * free, expect_background(free))
         )
-        # One more photon is expected over the range, so that no cell is known to be dark.
+        # One photon is added over the whole range, so that no cell has a mean of zero.
         mean = mean.clip(0) + width / len(profile) * profile
         # Chernoff's bound on the Poisson tail, with the `chance` shared among all the cells.
         least = (1 + _PROFILE_ERROR**2 * mean) * np.log(seen.size / chance, dtype=np.float32)
@@ -94,7 +96,7 @@ def find_returns(
         scale = side if np.sum(new.any(-1) & ~surface) > surface.sum() / 10 else scale
         surface |= new.any(-1)
         profile = fit_profile(~occupied)
-    # A gap of up to four such squares across may only be darker, with too few photons to show.
+    # Gaps of up to four such squares are filled: they may be dark parts of the same surface.
     return occupied, grey_closing(surface, (4 * scale - 1,) * 2), profile, scale
 
 
@@ -104,18 +106,15 @@ def fit_trials(tiles: Floats, photons: Floats, seen: NDArray[Any], widths: Float
     `tiles` are the histograms of the tiles, and `photons` those of each pixel that was `seen`. The
     result is None unless pile-up fits clearly better than a background that is even in time.
     """
-    tiles, step = sum_blocks(tiles, (4, 4, 1), float), -(-len(widths) // 24)
-    counts, ended, whole = (
-        sum_blocks(each, (1, 1, step))
-        for each in (
-            tiles,
-            (tiles.cumsum(-1) - tiles / 2) * widths,
-            sum_blocks(seen, 4 * TILE, float)[..., None] * widths,
-        )
-    )
+    # Sums over 4 × 4 tiles, in about 24 gates, have enough photons to show the fall.
+    tiles = sum_blocks(tiles, (4, 4, 1), float)
+    gate = 1, 1, -(-len(widths) // 24)
+    counts = sum_blocks(tiles, gate)
+    ended = sum_blocks((tiles.cumsum(-1) - tiles / 2) * widths, gate)  # pulses that gave a photon
+    whole = sum_blocks(sum_blocks(seen, 4 * TILE, float)[..., None] * widths, gate)
 
     def measure_misfit(trials: float) -> float:
-        """The median and the slowly rising loss leave the returns out of it."""
+        """The background's misfit. The median and Cauchy's loss keep returns from affecting it."""
         waiting = whole - ended / trials + 1e-9
         mean = waiting * np.median(counts / waiting, -1, keepdims=True)
         return float(np.log1p((counts - mean) ** 2 / (4 * mean + 4)).sum())
