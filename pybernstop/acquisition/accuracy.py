@@ -20,9 +20,9 @@ def estimate_error(data: Binomial, image: Posterior, rng: Seed, workers: int) ->
     """The RMS error of the `image` of these `data` over its RMS, in the pixels that have trials.
 
     The variance that the network predicts is precise, but too low for texture that it smooths away.
-    Stein's estimate sees that texture, but is noisy. It is the squared residual, less the variance
-    of the counts, plus twice their covariance with the image. The larger of the two is used, after
-    an allowance for the standard error of Stein's (empirical).
+    Stein's estimate includes that texture, but is noisy. It is the squared residual, less the
+    variance of the counts, plus twice their covariance with the image. The larger of the two is
+    used, after an allowance for the standard error of Stein's (empirical).
     """
     from scipy.ndimage import gaussian_filter
 
@@ -38,7 +38,8 @@ def estimate_error(data: Binomial, image: Posterior, rng: Seed, workers: int) ->
     weights = (np.maximum(gaussian_filter(trials, 1.0), trials / 2) + 1e-9) ** -2
     predicted = np.sum(weights * trials**2 * variance) + 1e-300
     scatter = weights * trials * (data.unit_variance(mean) + trials * variance)
-    stein, uncertainty = np.sum(weights * squares), math.sqrt(2 * np.sum(scatter**2))
+    stein = np.sum(weights * squares)
+    uncertainty = math.sqrt(2 * np.sum(scatter**2))
     factor = max(predicted + _UNDETECTED * uncertainty, stein - uncertainty / 2) / predicted
     error = factor * np.sum(variance, where=trials > 0, dtype=float)
     return math.sqrt(error / (np.sum(mean**2, where=trials > 0, dtype=float) + error))

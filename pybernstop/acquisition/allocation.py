@@ -15,14 +15,14 @@ from pybernstop.model.binning import sum_blocks
 from pybernstop.model.likelihoods import Binomial
 from pybernstop.stopping.posterior import detection_chance
 
-_DECAY = 0.5  # a pixel's squared error falls as trials^−0.5, since finer detail becomes visible
+_ERROR_EXPONENT = 0.5  # a in squared error ∝ trials^−a; below 1, since finer detail becomes visible
 _UNRESOLVED = 0.1  # the variance of texture within a large cell, over that of its counting noise
 _WIDEST_BLUR = 6.0  # pixels; a wider blur costs time and changes little
 _LEAST_DWELL = 0.04  # of the dwell where most trials go, so that dim points can still be found
-_CHANCE_GAIN = 0.07  # dB; about the gain that noise alone predicts for a flat scene
+_CHANCE_GAIN = 0.07  # dB; about the gain that would be predicted for a flat scene, from noise alone
 
 
-def max_blocks(values: NDArray[Any], block: tuple[int, ...]) -> NDArray[Any]:
+def find_block_maxima(values: NDArray[Any], block: tuple[int, ...]) -> NDArray[Any]:
     """The largest value in each block. The last block along an axis may be smaller."""
     for axis, side in enumerate(block):
         if side > 1:
@@ -40,7 +40,7 @@ def fill_blocks(
     return values
 
 
-def looks_flat(data: Binomial, image: Floats) -> bool:
+def is_flat(data: Binomial, image: Floats) -> bool:
     """Whether an `image` of the data departs from one level by under five standard deviations."""
     precision = data.sensitivity / data.unit_variance(np.array(data.typical))
     return bool(np.sum(precision * (image - data.pooled()) ** 2) < 25)
@@ -55,19 +55,23 @@ def choose_dwell(
 ) -> tuple[Floats, Floats]:
     """The best relative dwell, and the price of a trial, in each block with `active` pixels.
 
-    They follow from the sample's image in bins of the given `cell`, which is moved to the
+    The price is a trial's mean cost: 1 + `detection_cost` · the probability of a detection.
+    Both come from the sample's image, binned in cells with the sides `cell`, and are given in the
     instrument's frame.
     """
     data, image = sample.reconstruct(cell)
     price = 1 + detection_cost * detection_chance(image.mean, data.background)
-    if looks_flat(data, image.mean):
+    if is_flat(data, image.mean):
         dwell = np.ones_like(price)
     else:
         sizes = sum_blocks(move_map(active, -sample.shift, "edge"), cell, np.uint16)
-        dwell = _dwell_at_equal_prices(data, image, sizes) / price ** (1 / (1 + _DECAY))
+        dwell = _choose_dwell_at_equal_prices(data, image, sizes) / price ** (
+            1 / (1 + _ERROR_EXPONENT)
+        )
 
     common = tuple(np.gcd(cell, block))  # the largest bins that divide both cells and blocks
-    pixels, sizes = sum_blocks(active, common, np.uint16), sum_blocks(active, block, np.int32)
+    pixels = sum_blocks(active, common, np.uint16)
+    sizes = sum_blocks(active, block, np.int32)
 
     def average_over_blocks(values: Floats) -> Floats:
         values = fill_blocks(values, tuple(np.floor_divide(cell, common)), pixels.shape)
@@ -82,12 +86,12 @@ def choose_dwell(
     dwell = np.maximum(dwell / np.average(dwell, weights=dwell), _LEAST_DWELL)
     # Part of the predicted gain over fixed dwell comes from noise in the variance. The plan is
     # shrunk towards fixed dwell by that part, as in James and Stein's estimator.
-    fixed = np.mean(dwell ** (1 + _DECAY) * price) * price.mean() ** _DECAY
-    gain = 10 * math.log10(fixed / np.mean(dwell * price) ** (1 + _DECAY))
+    fixed = np.mean(dwell ** (1 + _ERROR_EXPONENT) * price) * price.mean() ** _ERROR_EXPONENT
+    gain = 10 * math.log10(fixed / np.mean(dwell * price) ** (1 + _ERROR_EXPONENT))
     return dwell ** (1 - _CHANCE_GAIN / max(gain, _CHANCE_GAIN)), price
 
 
-def _dwell_at_equal_prices(data: Binomial, image: Posterior, sizes: Integers) -> Floats:
+def _choose_dwell_at_equal_prices(data: Binomial, image: Posterior, sizes: Integers) -> Floats:
     """The best relative dwell of cells that have `sizes` pixels each.
 
     At m trials in place of the present m₀, the error is Σ variance·(m/m₀)^−a. For a given Σ price·m
@@ -95,21 +99,25 @@ def _dwell_at_equal_prices(data: Binomial, image: Posterior, sizes: Integers) ->
     """
     from scipy.ndimage import gaussian_filter
 
-    mean, power = image.mean, 1 / (1 + _DECAY)
+    mean = image.mean
+    power = 1 / (1 + _ERROR_EXPONENT)
     variance = _UNRESOLVED * (sizes > 4) * data.unit_variance(mean) / np.maximum(data.exposure, 1)
     variance = (variance + image.variance + 1e-30) * (sizes > 0)
-    need = (variance * np.maximum(data.exposure / np.maximum(sizes, 1), 1) ** _DECAY) ** power
+    wanted = (
+        variance * np.maximum(data.exposure / np.maximum(sizes, 1), 1) ** _ERROR_EXPONENT
+    ) ** power
     # The variance of one trial, at one standard error above the mean in case the pixel is bright.
     noise = data.unit_variance(np.clip(mean + np.sqrt(variance), 1e-12, 0.99)) / (
         1 - data.background
     )
 
-    # An estimate is as good as a mean of noise/(variance·trials) pixels, and gains from trials in
-    # any of them. So its need for trials is spread over those, with more for the noisier ones.
+    # A pixel's estimate is as precise as a mean of noise/(variance·trials) pixels, and trials in
+    # any of those improve it. So its dwell is spread over them, with more for the noisier ones.
     averaged = 1 / (np.average(variance * data.exposure / noise, weights=variance) + 1e-30)
-    width, weights = min(math.sqrt(max(averaged - 1, 0)), _WIDEST_BLUR), noise**power * (sizes > 0)
-    need = gaussian_filter(need, width, truncate=2.5) * weights
-    return np.asarray(need / (gaussian_filter(weights, width, truncate=2.5) + 1e-30))
+    width = min(math.sqrt(max(averaged - 1, 0)), _WIDEST_BLUR)
+    weights = noise**power * (sizes > 0)
+    wanted = gaussian_filter(wanted, width, truncate=2.5) * weights
+    return np.asarray(wanted / (gaussian_filter(weights, width, truncate=2.5) + 1e-30))
 
 
 def allocate_steps(
@@ -123,9 +131,10 @@ def allocate_steps(
 ) -> Floats:
     """The whole numbers of further steps that bring the totals nearest to the relative `dwell`.
 
-    Each entry has `made` some steps, has `room` for so many more, and pays its `price` for each.
-    The cost is at most `amount`. The `phase`, from 0 to 1, decides which fractions are rounded up.
-    Each step dims the signal by the fraction `bleaching`.
+    A step is the smallest number of trials that can be planned. For each block, `made` is the steps
+    so far, `room` is the most further ones, and `price` is the cost of one. The whole cost is at
+    most `amount`. The `phase`, from 0 to 1, sets which fractions are rounded up. Each step dims the
+    signal by the fraction `bleaching`.
     """
     from scipy.optimize import brentq
 
@@ -138,13 +147,13 @@ def allocate_steps(
     # The arrays go in as arguments, because brentq keeps its function in a reference cycle.
     arguments = dwell, made, room, bleaching
     log_scale = brentq(
-        lambda x, price, *rest: price @ _further_steps(x, *rest) - amount,
+        lambda x, price, *rest: price @ _count_further_steps(x, *rest) - amount,
         low,
         high,
         (price, *arguments),
         xtol=1e-13,
     )
-    exact = _further_steps(log_scale, *arguments)
+    exact = _count_further_steps(log_scale, *arguments)
     whole = np.floor(exact + 1e-9)
     # Fractions are carried along the scan, so that each region's total stays near its exact value.
     raised = np.diff(np.floor(np.cumsum(np.maximum(exact - whole, 0)) + phase), prepend=0) > 0
@@ -152,13 +161,13 @@ def allocate_steps(
     return np.asarray(whole + (raised & affordable))
 
 
-def _further_steps(
+def _count_further_steps(
     log_scale: float, dwell: Floats, made: Floats, room: Floats, bleaching: float
 ) -> Floats:
     """The steps, not yet whole, that bring the totals m to exp(`log_scale`)·dwell.
 
-    With bleaching b, later steps are worth less, and the error is least if it is not m but
-    (1 − exp(−b·m))·exp(2·b·m/3)/b that is proportional to the dwell. That is close to
+    With bleaching b, later steps give less light. The error is then least if the dwell is
+    proportional to (1 − exp(−b·m))·exp(2·b·m/3)/b, in place of m. That is close to
     2·(exp(b·m/2) − 1)/b, which can be solved for m.
     """
     if bleaching:

@@ -25,10 +25,11 @@ _SINCE_VERSION_2 = {"target": 0, "follow": True, "open_counts": 0, "open_trials"
     "sample_bleaching": 0,
     "sample_rate_sums": 0,
 }
-_MOST_BYTES = 2**35  # above those of the largest scan
+_MOST_BYTES = 2**35  # more than the largest scan takes, unpacked
 
 
 def write(path: str | os.PathLike[str], members: dict[str, Any]) -> None:
+    """Write the `members` with the format and its version, whole or not at all."""
     with atomic_write(path) as stream:
         np.savez(stream, format=FORMAT, version=VERSION, **members)
 
@@ -51,7 +52,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"its version is {version}; a later pybernstop may read it")
     if not (isinstance(members["seed"], np.integer) and members["seed"] >= 0):
         raise ValueError("seed must be a whole number")
-    if version == "1":  # it kept no plan, but made it again from the counts, as pending = 0 does
+    if version == "1":  # it has no plan, and with pending = 0 the scan makes a new one
         members |= {"block": 1, "burst": 1, "detection_cost": 0.0, "idle": 0, "pending": 0}
     if version != str(VERSION):  # the sample was taken to be still
         members |= {f"sample_{name}": members[name] for name in ("counts", "trials", "background")}

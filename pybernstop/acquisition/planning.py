@@ -17,7 +17,7 @@ from pybernstop._json import plain
 from pybernstop._progress import progress_bar
 from pybernstop._threads import count_workers, thread_map
 from pybernstop.acquisition.accuracy import estimate_error
-from pybernstop.acquisition.allocation import looks_flat
+from pybernstop.acquisition.allocation import is_flat
 from pybernstop.acquisition.sampling import simulate
 from pybernstop.acquisition.scan import Scan, UnspentBudgetWarning, as_block, as_target
 from pybernstop.denoiser.posterior import posterior
@@ -38,10 +38,11 @@ STRATEGIES = {
     "scan": "a multi-pass Scan",
 }
 _WORTHWHILE = 0.5  # dB; less is within the error of the forecast
-_FEWEST_COUNTS = 100
+_FEWEST_COUNTS = 100  # in a pilot; fewer say too little about the sample
 _MOST_PIXELS = 160_000  # of a simulated scan, and of all the repeats of a small one
-_TILE_PIXELS = 10_000
-_LONGEST_DWELL = 30  # budgets, where the user sets no limit
+_TILE_PIXELS = 10_000  # in each of the tiles that represent a large pilot
+_MOST_REPEATS = 32
+_LONGEST_DWELL = 30  # times the mean dwell, unless max_trials is given
 _USUAL_SLOPE = 0.8  # of the simulated squared error against the budget, on logarithmic axes
 _REAL_SLOPE = 0.75  # times the simulated slope, since more trials resolve more detail (empirical)
 
@@ -104,7 +105,13 @@ class Forecast:
         )
 
     def summary(self) -> dict[str, Any]:
-        """All the attributes and the verdict, in JSON's types: NaN becomes None."""
+        """All the attributes and the verdict, for `json.dumps`.
+
+        Returns
+        -------
+        dict
+            It holds only JSON's types, so NaN becomes None.
+        """
         return {"version": 2, **plain(self), "verdict": self.verdict}
 
 
@@ -164,33 +171,39 @@ def plan(
         raise ValueError(f"a pilot is one line, image or volume, but counts is {pilot[0].shape}")
     if pilot[0].sum() < _FEWEST_COUNTS:
         raise ValueError(f"the pilot has under {_FEWEST_COUNTS} counts, too few to forecast from")
-    sides, cost = as_block(block, pilot[0].shape), as_number("detection_cost", detection_cost)
+    sides = as_block(block, pilot[0].shape)
+    cost = as_number("detection_cost", detection_cost)
     if budget is None:
         budget = float(np.sum(pilot[1] + cost * pilot[0]) / np.count_nonzero(pilot[1]))
     budget = as_number("budget", budget, positive=True)
     most = None if max_trials is None else as_whole("max_trials", max_trials, least=1)
-    burst, stray = as_whole("burst", burst, least=1), as_number("background", background, below=1)
-    threads, generator = count_workers(workers), np.random.default_rng(rng)
+    burst = as_whole("burst", burst, least=1)
+    stray = as_number("background", background, below=1)
+    target = as_target(target)
+    threads = count_workers(workers)
+    generator = np.random.default_rng(rng)
 
     counts, trials = (_select_tiles(values, sides) for values in pilot)
-    data, target = Binomial(1.0 * counts, 1.0 * trials, stray), as_target(target)
+    data = Binomial(1.0 * counts, 1.0 * trials, stray)
     image = posterior(data, threads)
     scene = np.ma.MaskedArray(_restore_contrast(data, image.mean, generator, threads), trials == 0)
-    prior, budgets = fit_prior(counts, trials, background=stray), budget * np.array([1 / 3, 1, 3])
+    prior = fit_prior(counts, trials, background=stray)
+    budgets = budget * np.array([1 / 3, 1, 3])
     price = 1 + cost * float(detection_chance(scene.mean(), stray))  # of a trial at fixed dwell
     limits = [(most or math.ceil(_LONGEST_DWELL * b / price)) // burst * burst for b in budgets]
     if not burst <= budget / price <= limits[1]:
         raise ValueError(f"budget {budget:g} buys under one burst a pixel, or over max_trials")
 
-    alone = max(sides) == 1
+    per_pixel = max(sides) == 1
     possible = {
         "fixed": True,
-        "until_detections": alone and burst == 1,
-        "optimal": alone,
+        "until_detections": per_pixel and burst == 1,
+        "optimal": per_pixel,
         "scan": True,
     }
-    flat, seeds = looks_flat(data, image.mean), generator.integers(2**63, size=3)
-    repeats = 1, min(max(_MOST_PIXELS // scene.size, 2), 32), 1
+    flat = is_flat(data, image.mean)
+    seeds = generator.integers(2**63, size=3)
+    repeats = 1, min(max(_MOST_PIXELS // scene.size, 2), _MOST_REPEATS), 1  # for each budget
     common: dict[str, Any] = {"background": stray, "detection_cost": cost}
     options = [
         common | {"budget": b, "max_trials": n}
@@ -199,7 +212,7 @@ def plan(
     with progress_bar(progress, len(STRATEGIES), "strategy") as bar, warnings.catch_warnings():
         warnings.simplefilter("ignore", UnspentBudgetWarning)
 
-        def run(name: str) -> list[Floats]:
+        def simulate_strategy(name: str) -> list[Floats]:
             # Where all pixels share one probability, only the total of the trials matters.
             found = [
                 _simulate_errors(
@@ -212,26 +225,44 @@ def plan(
             bar.finish()
             return found
 
-        table = dict(zip(STRATEGIES, thread_map(run, list(STRATEGIES), threads), strict=True))
+        results = thread_map(simulate_strategy, list(STRATEGIES), threads)
+    table = dict(zip(STRATEGIES, results, strict=True))
     errors = {name: np.array([each.mean() for each in found]) for name, found in table.items()}
-    gains = {name: float(10 * np.log10(errors["fixed"][1] / e[1])) for name, e in errors.items()}
-    scatter = {name: np.var(e / e.mean(), ddof=1) / e.size for name, (_, e, _) in table.items()}
-    margins = {n: 20 / math.log(10) * math.sqrt(s + scatter["fixed"]) for n, s in scatter.items()}
+    gains, margins = _compare_with_fixed({name: found[1] for name, found in table.items()})
     detections = _choose_detections(scene, **options[1])[0]
     needed = {}
     if target:
         excess = (estimate_error(data, image, generator, threads) / target) ** 2
-        slope = np.nan_to_num(
-            np.log(errors["fixed"][0] / errors["fixed"][2]) / np.log(9), nan=_USUAL_SLOPE
-        )
-        spent, power = (
-            price * np.mean(trials, where=trials > 0),
-            1 / np.clip(_REAL_SLOPE * slope, 0.4, 1),
-        )
-        needed = {n: float(spent * (excess * 10 ** (-g / 10)) ** power) for n, g in gains.items()}
-    return Forecast(
-        budget, budgets, errors, gains, detections, margins | {"fixed": 0.0}, target, needed
-    )
+        spent = price * np.mean(trials, where=trials > 0)
+        needed = _extrapolate_budgets(spent, excess, errors["fixed"], gains)
+    return Forecast(budget, budgets, errors, gains, detections, margins, target, needed)
+
+
+def _compare_with_fixed(runs: dict[str, Floats]) -> tuple[dict[str, float], dict[str, float]]:
+    """Each strategy's gain and two standard errors of it, in dB, from its runs' squared errors."""
+    fixed = runs["fixed"].mean()
+    gains = {name: float(10 * np.log10(fixed / errors.mean())) for name, errors in runs.items()}
+    variances = {name: np.var(x / x.mean(), ddof=1) / x.size for name, x in runs.items()}
+    margins = {
+        name: 20 / math.log(10) * math.sqrt(variance + variances["fixed"])
+        for name, variance in variances.items()
+    }
+    return gains, margins | {"fixed": 0.0}
+
+
+def _extrapolate_budgets(
+    spent: float, excess: float, fixed_errors: Floats, gains: dict[str, float]
+) -> dict[str, float]:
+    """The budget with which each strategy divides the pilot's squared error by `excess`.
+
+    The pilot cost `spent` a pixel. The squared error is taken to fall as a power of the budget,
+    which is found from the `fixed_errors` at a third of the budget, the budget and three times it.
+    """
+    slope = np.nan_to_num(np.log(fixed_errors[0] / fixed_errors[2]) / np.log(9), nan=_USUAL_SLOPE)
+    power = 1 / np.clip(_REAL_SLOPE * slope, 0.4, 1)
+    return {
+        name: float(spent * (excess * 10 ** (-gain / 10)) ** power) for name, gain in gains.items()
+    }
 
 
 def _restore_contrast(
@@ -239,14 +270,15 @@ def _restore_contrast(
 ) -> Floats:
     """A scene that could have given the `pilot`, whose reconstruction is `image`.
 
-    A reconstruction is softer than its scene. Scans of the reconstruction show by how much, and
-    that much is put back. This also raises the noise, which further denoising then removes.
+    A reconstruction has less contrast than its scene. Simulated scans of it show how much is lost,
+    and that is added back. This also raises the noise, which further denoising then removes.
     """
 
     def denoise(counts: Floats | Integers, trials: Floats) -> Floats:
         return posterior(Binomial(1.0 * counts, trials, pilot.background), workers).mean
 
-    trials, chances = pilot.exposure, detection_chance(image, pilot.background)
+    trials = pilot.exposure
+    chances = detection_chance(image, pilot.background)
     scans = rng.binomial(trials.astype(np.int64), chances, (3, *image.shape))
     scene = np.clip(2 * image - np.mean([denoise(k, trials) for k in scans], axis=0), image / 2, 1)
     for _ in range(3):  # lightly, as if there were ten times the trials
@@ -276,7 +308,8 @@ def _choose_detections(
     chances = detection_chance(signal, background) + 1e-300
     prices = 1 + detection_cost * chances
 
-    def overspends(count: int, limit: int) -> bool:
+    def spends_budget(count: int, limit: int) -> bool:
+        """Whether stopping at `count` detections or `limit` trials costs the budget or more."""
         if count >= limit:
             return bool(limit * prices.mean() >= budget)
         reached = betainc(count + 1, limit - count + 1, chances)
@@ -284,8 +317,8 @@ def _choose_detections(
         return bool(np.mean((count * reached / chances + limit * short) * prices) >= budget)
 
     choices = range(1, max_trials + 1)
-    count = 1 + bisect.bisect_left(choices, True, key=lambda n: overspends(n, max_trials))
-    return count, 1 + bisect.bisect_left(choices, True, key=lambda n: overspends(count, n))
+    count = 1 + bisect.bisect_left(choices, True, key=lambda n: spends_budget(n, max_trials))
+    return count, 1 + bisect.bisect_left(choices, True, key=lambda n: spends_budget(count, n))
 
 
 def _simulate_errors(
@@ -299,7 +332,8 @@ def _simulate_errors(
     seed: int,
 ) -> Floats:
     """The mean squared error of each of so many `runs`. The `options` are those of `design`."""
-    rng, common = np.random.default_rng(seed), {"background": options["background"], "workers": 1}
+    rng = np.random.default_rng(seed)
+    common = {"background": options["background"], "workers": 1}
     chances = np.ma.asarray(detection_chance(scene, options["background"]))
 
     def acquire(rule: Rule | None) -> tuple[Integers, Integers]:

@@ -20,9 +20,11 @@ _CLEAR_BLEACHING = 3.5  # standard errors
 _LIGHT_ERROR, _IMAGE_BIAS = 0.005, 0.1
 _LEAST_SHIFT = 0.75  # pixels; a smaller drift displaces the image a little, but hardly blurs it
 _SHIFT_ERROR = 0.03  # pixels; errors in the image limit a shift's accuracy to about this
-_SELECTION = 2.5  # on a shift's variance, as plans favour where the image is too bright (empirical)
+# Plans give more trials to pixels whose image is too bright by chance, which can look like a shift.
+# A shift's variance is multiplied by this factor to allow for that (empirical).
+_SELECTION = 2.5
 _REACH = 8  # pixels around the last shift that are searched
-_SCREENED_PIXELS = 2**16  # the first sign of drift is sought in counts binned to about this many
+_SCREENED_PIXELS = 2**16  # the first test for drift bins the counts to about this many pixels
 
 
 @dataclass(eq=False)
@@ -40,19 +42,19 @@ class Sample:
     offset: Floats  # the mean shift of the counts that were added before a drift was clear
     workers: int
     gain: float | Floats = 1.0  # the mean factor for fractions of a pixel
-    bleaching: float = 0.0  # the rate for each trial, once it is clear
+    bleaching: float = 0.0  # b in exp(−b·trials), or 0 until it is significant
     # Σ rate/variance and Σ 1/variance, over the rates of bleaching that the passes showed.
     rate_sums: Floats = field(default_factory=lambda: np.zeros(2))
     _images: dict[tuple[int, ...], Posterior] = field(default_factory=dict)
 
     def correct(self, counts: Integers, trials: Integers) -> Binomial:
-        """These totals, as if a still sample that does not bleach had given them."""
-        efficiency = self.gain * _mean_brightness(self.bleaching, trials)
-        return _with_efficiency(counts, trials, self.background, efficiency)
+        """The data with which a sample that neither moves nor bleaches would give these counts."""
+        efficiency = self.gain * _average_brightness(self.bleaching, trials)
+        return _apply_efficiency(counts, trials, self.background, efficiency)
 
     def reconstruct(self, cell: tuple[int, ...]) -> tuple[Binomial, Posterior]:
         """The corrected data, binned in cells with these sides, and their image."""
-        data = _bin(self.correct(self.counts, self.trials), cell)
+        data = _bin_cells(self.correct(self.counts, self.trials), cell)
         if cell not in self._images:
             self._images[cell] = Posterior(*np.array(posterior(data, self.workers), np.float32))
         return data, self._images[cell]
@@ -66,7 +68,8 @@ class Sample:
     ) -> None:
         """Add a pass from the instrument's frame, after comparing it with the image so far.
 
-        A still sample is compared in bins of the given `cell`. Without one, nothing is compared.
+        Until the sample drifts, both are binned in cells with the sides `cell`. If that is None,
+        the pass is added without a comparison.
         """
         gain: float | Floats = 1.0
         if cell:
@@ -76,8 +79,8 @@ class Sample:
         )
         if cell:
             cell = (1,) * counts.ndim if self.shift.any() else cell
-            new = _bin(_with_efficiency(counts, trials, background, gain), cell)
-            self._fit_bleaching(new, _mean_dose(trials, cell), cell)
+            new = _bin_cells(_apply_efficiency(counts, trials, background, gain), cell)
+            self._fit_bleaching(new, _average_dose(trials, cell), cell)
         self.counts, self.trials = add_counts(self.counts, counts), add_counts(self.trials, trials)
         self._images.clear()
         if self.shift.any():
@@ -90,7 +93,9 @@ class Sample:
         self, counts: Integers, trials: Integers, background: float | Floats, cell: tuple[int, ...]
     ) -> float | Floats:
         """Update the shift from a new pass, and return the factor for its fraction of a pixel."""
-        new = _with_efficiency(counts, trials, background, _mean_brightness(self.bleaching, trials))
+        new = _apply_efficiency(
+            counts, trials, background, _average_brightness(self.bleaching, trials)
+        )
         pixel = (1,) * counts.ndim
         if not self.shift.any():
             side = math.ceil((counts.size / math.prod(cell) / _SCREENED_PIXELS) ** (1 / len(cell)))
@@ -99,25 +104,29 @@ class Sample:
                 shift, variance = self._find_first_shift(new, pixel, 1)
             clear = is_clear(shift, _SELECTION * variance)
             if not (clear and math.hypot(*self.offset + shift) > _LEAST_SHIFT):
-                # A shift that is not followed is remembered, shrunk towards zero if uncertain.
+                # This shift is not corrected, but enters the offset, shrunk by its uncertainty.
                 weight = counts.sum() / (counts.sum() + self.counts.sum())
                 self.offset = self.offset + weight * shift / (1 + variance / _LEAST_SHIFT**2)
                 return 1.0
             # This takes the image so far back to where the sample lay in the first pass.
             self.gain = 1 / subpixel_gain(self.reconstruct(pixel)[1].mean, -self.offset.clip(-1, 1))
             self._images.clear()
-        image = self._bleached_image(pixel)
-        self.shift = find_shift(_bin(new, pixel), image, self.shift, _REACH)[0]
+        image = self._predict_bleached_image(pixel)
+        self.shift = find_shift(_bin_cells(new, pixel), image, self.shift, _REACH)[0]
         return subpixel_gain(image, self.shift - np.rint(self.shift))
 
     def _find_first_shift(
         self, new: Binomial, cell: tuple[int, ...], side: int
     ) -> tuple[Floats, Floats]:
         """The shift of a pass and its variance, in cells that are binned by a further `side`."""
-        new, sides = _bin(new, cell), (side,) * len(cell)
+        new = _bin_cells(new, cell)
+        sides = (side,) * len(cell)
         weights = new.sensitivity + 1e-6
-        image = sum_blocks(weights * self._bleached_image(cell), sides) / sum_blocks(weights, sides)
-        new, scale = _bin(new, sides), np.multiply(sides, cell)
+        image = sum_blocks(weights * self._predict_bleached_image(cell), sides) / sum_blocks(
+            weights, sides
+        )
+        new = _bin_cells(new, sides)
+        scale = np.multiply(sides, cell)
         shift, variance = find_shift(new, image, 0, _REACH)
         # Along stripes, or by a period of a grating, a jump can fit better merely because it moves
         # the image's noise. So it counts only if it changes the image by more than that noise.
@@ -127,30 +136,32 @@ class Sample:
             shift, variance = find_shift(new, image, 0, 0)
         return scale * shift, scale**2 * variance + _SHIFT_ERROR**2
 
-    def _bleached_image(self, cell: tuple[int, ...]) -> Floats:
+    def _predict_bleached_image(self, cell: tuple[int, ...]) -> Floats:
         """The image, with only the light that bleaching has left."""
         image = self.reconstruct(cell)[1].mean
-        return np.asarray(image * np.exp(-self.bleaching * _mean_dose(self.trials, cell)))
+        return np.asarray(image * np.exp(-self.bleaching * _average_dose(self.trials, cell)))
 
     def _fit_bleaching(self, new: Binomial, dose: Floats, cell: tuple[int, ...]) -> None:
-        """Find the rate at which the image so far predicts a pass of this further `dose`.
+        """Update the rate of bleaching, so that the image so far predicts the `new` pass's counts.
 
-        Comparing each pixel's own passes would not do: a pixel that was bright by chance is given
-        more trials, and then appears to fade.
+        The `dose` is that pass's trials in a pixel. Comparing each pixel's own passes would be
+        biased: a pixel that was bright by chance is given more trials, and then appears to fade.
         """
-        rate, earlier = self.bleaching, _mean_dose(self.trials, cell)
+        rate = self.bleaching
+        earlier = _average_dose(self.trials, cell)
         image = self.reconstruct(cell)[1]
         # New trials come at a dose that is higher by `later`, on average. The best weight of a
         # residual, given the noise in both the pass and the image, is then earlier/2.
         later, weights = (earlier + dose) / 2, earlier / 2
         seen = np.sum(weights * (new.counts - new.baseline))
         # The image is of the unbleached sample at the old rate, which is undone here.
-        scale = weights * new.sensitivity * _mean_brightness(rate, earlier)
+        scale = weights * new.sensitivity * _average_brightness(rate, earlier)
         bias = _LIGHT_ERROR * image.mean + _IMAGE_BIAS * np.sqrt(image.variance)
         for _ in range(20):  # Newton's method
-            fading = np.exp(-rate * earlier) * _mean_brightness(rate, dose)
-            faded = scale * fading / _mean_brightness(rate, earlier)
-            missing, slope = np.sum(faded * image.mean) - seen, np.sum(later * faded * image.mean)
+            fading = np.exp(-rate * earlier) * _average_brightness(rate, dose)
+            faded = scale * fading / _average_brightness(rate, earlier)
+            missing = np.sum(faded * image.mean) - seen
+            slope = np.sum(later * faded * image.mean)
             variance = slope + np.sum(later * weights * new.baseline) + np.sum(faded * bias) ** 2
             rate += float(missing / (slope + 1e-100))
             if rate <= 0 or missing**2 < 0.1 * variance:
@@ -173,25 +184,26 @@ def move_map(values: Any, shift: Floats, fill: str = "zero") -> Any:
     return move(values, whole, fill=fill) if np.ndim(values) and whole.any() else values
 
 
-def _mean_brightness(rate: float, dose: Floats | Integers) -> float | Floats:
+def _average_brightness(rate: float, dose: Floats | Integers) -> float | Floats:
     """The mean of exp(−rate·trials), as the trials go from 0 to `dose`."""
     from scipy.special import exprel
 
     return np.asarray(exprel(-rate * dose)) if rate else 1.0
 
 
-def _mean_dose(trials: Integers, cell: tuple[int, ...]) -> Floats:
+def _average_dose(trials: Integers, cell: tuple[int, ...]) -> Floats:
     """The mean trials of those pixels in each cell that have any."""
     scanned = np.maximum(sum_blocks(trials > 0, cell, np.uint16), 1)
     return np.asarray(sum_blocks(trials, cell, np.float32) / scanned)
 
 
-def _with_efficiency(
+def _apply_efficiency(
     counts: Any, trials: Any, background: float | Floats, efficiency: float | Floats
 ) -> Binomial:
     """Binomial data with the mean of these counts, whose signal was multiplied by `efficiency`.
 
-    A dimmed signal counts as fewer trials. The background is not dimmed, so it rises in proportion.
+    A dimmed signal is equivalent to fewer trials. The background is not dimmed, so its probability
+    in each of those trials is higher.
     """
     if not np.ndim(efficiency):
         return Binomial(counts, trials, background)
@@ -200,7 +212,7 @@ def _with_efficiency(
     return Binomial(counts, np.maximum(trials * factor, counts), stray)
 
 
-def _bin(data: Binomial, cell: tuple[int, ...]) -> Binomial:
+def _bin_cells(data: Binomial, cell: tuple[int, ...]) -> Binomial:
     """The data summed over cells, as floats."""
     counts, trials = (sum_blocks(values, cell, float) for values in (data.counts, data.exposure))
     stray = data.background

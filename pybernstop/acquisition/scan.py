@@ -29,7 +29,7 @@ from pybernstop.acquisition.allocation import (
     allocate_steps,
     choose_dwell,
     fill_blocks,
-    max_blocks,
+    find_block_maxima,
 )
 from pybernstop.acquisition.sample import Sample, add_counts, move_map
 from pybernstop.model.binning import sum_blocks
@@ -47,9 +47,12 @@ _DRIFT_MILESTONES = tuple(n / 8 for n in range(1, 9))  # a drifting sample gets 
 _LEAST_PASS = 0.07  # a smaller fraction of the budget is not worth a pass of its own
 _FIRST_TRIALS = 8  # the default first pass towards a target
 _GROWTH = 1.15, 2.0  # the least and the greatest factor by which such a pass raises the total
-_LEAST_NEW = 0.05  # of the earlier trials; fewer new ones wait to be compared with the next pass
-_LONGEST_CELL = 4  # a block's side is planned as one bin up to this length, and in pairs beyond
-_MOST_IDLE = 8  # plans in a row of which the instrument may make no trial
+_LEAST_NEW = 0.05  # of the earlier trials; a smaller pass is joined to the next before comparing
+_LONGEST_CELL = 4  # for planning, a block's side up to this is binned whole, a longer one in pairs
+_REMAINDER = 1e-3  # of the budget; with blocks or detection costs, less is not worth another pass
+_UNSPENT = 0.01  # of the budget; there is a warning if more than this cannot be spent
+_HIGHEST_GOAL = 0.98  # of the budget, for a large pass whose cost is not known in advance
+_MOST_IDLE = 8  # the scan ends after the instrument has made no trial of so many plans in a row
 
 
 class UnspentBudgetWarning(UserWarning):
@@ -60,7 +63,7 @@ class Scan:
     """A scan that sends trials where they most reduce the error of the reconstructed image.
 
     The first pass is even. Later ones go where the denoiser, given the counts so far, predicts the
-    largest error. A scene that has nothing to gain gets fixed dwell. Each pass is compared with the
+    largest error. Where that would gain nothing, the dwell is fixed. Each pass is compared with the
     image before it, to find drift and bleaching.
 
     Parameters
@@ -83,7 +86,7 @@ class Scan:
     burst
         Every plan is a multiple of this many trials.
     detection_cost
-        The further trials of the budget that each detection counts as, as in `design`.
+        The extra cost of each detection, in trials, as in `design`.
     mask
         True where a pixel is to get no trials.
     background
@@ -132,7 +135,8 @@ class Scan:
         self.block = as_block(block, self.shape)
         self.burst = as_whole("burst", burst, least=1)
         self.detection_cost = as_number("detection_cost", detection_cost, below=MAX_DETECTION_COST)
-        self.target, self.follow = as_target(target), bool(follow)
+        self.target = as_target(target)
+        self.follow = bool(follow)
         highest_price = 1 + self.detection_cost  # of a trial that is sure to detect
         if min_trials is None:
             first = _MILESTONES[0] * self.budget / highest_price
@@ -155,11 +159,12 @@ class Scan:
         stray = as_background(background, self.shape)
         self.background = np.array(stray) if np.ptp(stray) else float(stray.flat[0])
         self._seed = int(np.random.default_rng(rng).integers(2**63))
-        # The instrument's frame has all trials made, what is left of the plan, and the open pass:
-        # the counts and trials that have not yet been compared with the image.
-        zeros, still = add_counts(np.zeros(self.shape, int)), np.zeros(len(self.shape))
+        zeros, still = np.zeros(self.shape, np.int8), np.zeros(len(self.shape))
+        # These are in the instrument's frame: all trials made, what is left of the plan, and the
+        # open pass, which is the counts and trials that have not yet been compared with the image.
         self._made = self._pending = self._open_counts = self._open_trials = zeros
-        self._detections = self._idle = 0  # the plans in a row of which no trial was made
+        self._detections = 0
+        self._idle = 0  # the plans in a row of which no trial was made
         self._sample = Sample(zeros, zeros, self.background, still, still, count_workers(workers))
         self._error: float | None = None
 
@@ -169,17 +174,17 @@ class Scan:
     @property
     def counts(self) -> Integers:
         """The detections so far, where the sample's pixels lay in the first pass; a copy."""
-        return self._with_open_pass(self._sample.counts, self._open_counts)
+        return self._add_open_pass(self._sample.counts, self._open_counts)
 
     @property
     def trials(self) -> Integers:
         """The trials so far, where the sample's pixels lay in the first pass; a copy."""
-        return self._with_open_pass(self._sample.trials, self._open_trials)
+        return self._add_open_pass(self._sample.trials, self._open_trials)
 
     @property
     def spent(self) -> float:
         """How much of `budget` has been used."""
-        return self._cost() / self._pixels
+        return self._sum_cost() / self._pixels
 
     @property
     def shift(self) -> Floats:
@@ -222,11 +227,15 @@ class Scan:
         UnspentBudgetWarning
             If the scan ends short, because the instrument makes nothing of its plans or because
             the limits leave over 1% of the budget.
+
+        Examples
+        --------
+        >>> Scan(3, 80, mask=[False, False, True]).ask()
+        array([10, 10,  0])
         """
         self._close_pass()
-        left = self._total - self._cost()
-        # Blocks and detections have unequal costs, and leave a remainder that is not worth a pass.
-        if left <= (1e-3 * self._total if self.detection_cost or max(self.block) > 1 else 0):
+        left = self._total - self._sum_cost()
+        if left <= (_REMAINDER * self._total if self.detection_cost or max(self.block) > 1 else 0):
             return None
         if self._idle < _MOST_IDLE and not self._pending.any():
             if (plan := self._plan_pass()) is None:
@@ -234,7 +243,7 @@ class Scan:
             self._pending = add_counts(fill_blocks(plan, self.block, self.shape) * self._active)
         if self._pending.any():
             return self._pending.astype(np.int64)
-        if self._idle or left > 0.01 * self._total:
+        if self._idle or left > _UNSPENT * self._total:
             stalled = "the instrument makes none of the plan; give Scan its burst, limits or mask"
             reason = stalled if self._idle else "max_trials, block and burst allow no more"
             message = f"the scan ends at {self.spent:g} of its budget of {self.budget:g}: {reason}"
@@ -246,6 +255,15 @@ class Scan:
 
         They need not be those of the plan, and may come in several parts, or from an earlier scan.
         They are in the instrument's frame, however the sample has drifted.
+
+        Examples
+        --------
+        >>> scan = Scan(3, 80)
+        >>> scan.ask()
+        array([10, 10, 10])
+        >>> scan.tell([2, 0, 0], [10, 10, 0])
+        >>> scan.ask()
+        array([ 0,  0, 10])
         """
         if np.shape(counts) != self.shape:
             raise ValueError(f"counts has shape {np.shape(counts)}, but the scan is {self.shape}")
@@ -260,6 +278,7 @@ class Scan:
         self._made = add_counts(self._made, pulses)
         self._detections += int(detections.sum())
         self._idle = 0 if made else self._idle + bool(self._pending.any())
+        # If some pixels got exactly their plan, the others' stays. Otherwise it is made afresh.
         as_planned = made and np.all((pulses == self._pending) | (pulses == 0))
         self._pending = self._pending * (as_planned and pulses == 0)
 
@@ -275,8 +294,15 @@ class Scan:
         -------
         Reconstruction
             Its image is the signal's probability per trial.
+
+        Examples
+        --------
+        >>> scan = Scan((8, 8), 100)
+        >>> scan.tell(np.full((8, 8), 20), 100)
+        >>> print(scan.result().image.mean().round(2))
+        0.2
         """
-        return reconstruct(**self._corrected(), **{"workers": self._sample.workers, **options})
+        return reconstruct(**self._correct_data(), **{"workers": self._sample.workers, **options})
 
     def measure(self, labels: ArrayLike) -> Regions:
         """The mean of each labelled region of the sample, as it was in the first pass.
@@ -290,12 +316,19 @@ class Scan:
         -------
         Regions
             Each region's mean probability per trial, with its error and interval.
+
+        Examples
+        --------
+        >>> scan = Scan(4, 100)
+        >>> scan.tell([9, 11, 48, 52], 100)
+        >>> scan.measure([1, 1, 2, 2]).mean
+        array([0.1, 0.5])
         """
-        return measure(labels=labels, workers=self._sample.workers, **self._corrected())
+        return measure(labels=labels, workers=self._sample.workers, **self._correct_data())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a versioned checkpoint (an .npz archive), whole or not at all."""
-        members = self._corrected() | {name: getattr(self, name) for name in checkpoint.SETTINGS}
+        """Write a versioned checkpoint (an .npz archive), whole or not at all. See `load`."""
+        members = self._correct_data() | {name: getattr(self, name) for name in checkpoint.SETTINGS}
         members |= {name: getattr(self, f"_{name}") for name in ("seed", *checkpoint.PROGRESS)}
         members |= {f"sample_{name}": getattr(self._sample, name) for name in checkpoint.SAMPLE}
         members |= {"mask": ~self._active, "detector_background": self.background}
@@ -314,40 +347,46 @@ class Scan:
         ------
         ValueError
             If the file is not a whole, valid checkpoint.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     Scan(3, 80).save(f"{folder}/run.npz")
+        ...     Scan.load(f"{folder}/run.npz")
+        <Scan (3,), 0 of 80 a pixel spent>
         """
         try:
             state = checkpoint.read(path)
             settings = {name: state[name] for name in (*checkpoint.SETTINGS, "mask")}
-            settings |= {
-                "background": state["detector_background"],
-                "target": state["target"] or None,
-            }
-            scan = cls(np.shape(state["counts"]), **settings)
-            places: list[tuple[str, Any, str]] = [
-                (name, scan, f"_{name}") for name in checkpoint.PROGRESS
-            ]
-            places += [(f"sample_{name}", scan._sample, name) for name in checkpoint.SAMPLE]
-            for member, owner, name in places:
-                setattr(
-                    owner,
-                    name,
-                    checkpoint.as_saved(member, state[member], getattr(owner, name), scan.shape),
-                )
+            settings["background"] = state["detector_background"]
+            scan = cls(np.shape(state["counts"]), target=state["target"] or None, **settings)
+
+            def restore(owner: object, attribute: str, member: str) -> None:
+                initial = getattr(owner, attribute)
+                value = checkpoint.as_saved(member, state[member], initial, scan.shape)
+                setattr(owner, attribute, value)
+
+            for name in checkpoint.PROGRESS:
+                restore(scan, f"_{name}", name)
+            for name in checkpoint.SAMPLE:
+                restore(scan._sample, name, f"sample_{name}")
             as_counts_and_trials(scan.counts, scan.trials)
             as_number("sample_bleaching", scan._sample.bleaching)
         except (KeyError, TypeError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is not a valid scan checkpoint: {reason}") from None
-        scan._seed, scan._sample.workers = int(state["seed"]), count_workers(workers)
+        scan._seed = int(state["seed"])
+        scan._sample.workers = count_workers(workers)
         return scan
 
-    def _cost(self) -> float:
+    def _sum_cost(self) -> float:
         return float(self._made.sum() + self.detection_cost * self._detections)
 
-    def _with_open_pass(self, finished: Integers, new: Integers) -> Integers:
+    def _add_open_pass(self, finished: Integers, new: Integers) -> Integers:
         return add_counts(finished, move_map(new, -self._sample.shift)).astype(np.int64)
 
-    def _corrected(self) -> dict[str, Any]:
+    def _correct_data(self) -> dict[str, Any]:
         """The counts, with the whole trials and the background that a still sample would need."""
         data = self._close_pass().correct(self.counts, self.trials)
         trials = data.exposure
@@ -384,14 +423,16 @@ class Scan:
 
     def _plan_pass(self) -> Integers | None:
         """The further trials of each block's pixels, or None if the target is met."""
-        done, made = self._cost(), max(int(self._made.sum()), 1)
-        # Once the instrument has skipped a whole plan, pixels below min_trials delay no others.
+        done = self._sum_cost()
+        made = max(int(self._made.sum()), 1)
+        # Pixels below min_trials come first, unless the instrument made nothing of the last plan.
         if not self._idle and np.any(self._active & (self._made < self.min_trials)):
-            # The price is taken high while there are few counts, so as to stay within the budget.
+            # An upper limit of the detection probability is used, so as to stay within the budget.
             price = 1 + self.detection_cost * min((math.sqrt(self._detections) + 2) ** 2 / made, 1)
             if (plan := self._allocate(self._total, 1.0, price, self.min_trials)).any():
                 return plan
 
+        # A goal is the fraction of the budget that is to have been spent after a pass.
         milestones = _DRIFT_MILESTONES if self._sample.shift.any() else _MILESTONES
         goals = [goal for goal in milestones if (goal - _LEAST_PASS) * self._total > done]
         if self.target:
@@ -400,12 +441,14 @@ class Scan:
             # The squared error falls no faster than 1/trials, so this step does not overshoot.
             goal = np.clip(excess**2, *_GROWTH) * max(done, self._pixels) / self._total
             goals = goals and [min(goal * 2**refusals, 1) for refusals in range(_MOST_IDLE)]
-        if self.detection_cost:  # the cost of a pass is not known in advance, so leave a margin
-            goals = [min(goal, 0.98) for goal in goals]
+        if self.detection_cost:
+            goals = [min(goal, _HIGHEST_GOAL) for goal in goals]
+        # After repeated plans of which nothing was made, a later goal gives a larger plan.
         goal = [*goals[max(self._idle - 1, 0) :], 1][0]
 
         dwell: Any = 1.0 if goals else None  # otherwise too little is left to matter where it goes
         prices: Any = 1 + self.detection_cost * self._detections / made
+        # With detection costs the first pass is short, and is completed at an even dwell.
         probing = self.detection_cost and goal == milestones[0]
         if goals and self._sample.counts.any() and not probing:
             dwell, prices = choose_dwell(
@@ -417,22 +460,25 @@ class Scan:
         """The further trials of each block's pixels, at a cost of about `amount`.
 
         The totals approach the relative `dwell`, or keep their proportions if that is None. They
-        are those of the sample's pixels or, with a limit to go `up_to`, those of the instrument's.
+        are the totals of the sample's pixels, which may have drifted. But with `up_to`, it is the
+        instrument's pixels that are brought up to that many trials.
         """
         # An instrument that makes nothing may be rounding down: ask for more, in larger steps.
-        step, shift = self.burst << max(self._idle - 1, 0), self._sample.shift
+        step = self.burst << max(self._idle - 1, 0)
+        shift = self._sample.shift
         sizes = sum_blocks(self._active, self.block, np.int32)
         trials = self._made if up_to else add_counts(move_map(self.trials, shift, "edge"))
-        live, trials = sizes > 0, trials * self._active
+        live = sizes > 0
+        trials = trials * self._active
         made = sum_blocks(trials, self.block, float)[live] / sizes[live] / step
-        most = max_blocks(np.maximum(trials, self._made * self._active), self.block)[live]
+        most = find_block_maxima(np.maximum(trials, self._made * self._active), self.block)[live]
         room = np.maximum(self.max_trials - most.astype(float), 0) // step
         if up_to:
             room = np.clip(np.ceil(up_to / step - made), 0, room)
         elif shift.any():  # trials beyond the edge of the first pass would be lost
-            room *= max_blocks(move_map(np.ones(self.shape, bool), shift), self.block)[live]
+            room *= find_block_maxima(move_map(np.ones(self.shape, bool), shift), self.block)[live]
         price = 1.0 * step * price * sizes[live]
-        amount = min(max(amount, 2 * price.max()), self._total - self._cost())
+        amount = min(max(amount, 2 * price.max()), self._total - self._sum_cost())
         dwell = made + 1e-3 if dwell is None else np.broadcast_to(dwell, made.shape)
         phase = np.random.default_rng([self._seed, int(trials.sum())]).uniform(0.01, 0.99)
         steps = allocate_steps(

@@ -27,8 +27,7 @@ from pybernstop.cli.parameters import (
 )
 from pybernstop.cli.table import format_table, join_regions, load_labels
 from pybernstop.files.tables import tabulate_regions, write_table
-from pybernstop.inputs.labels import match_labels
-from pybernstop.inputs.preparation import prepare
+from pybernstop.inputs.labels import name_frame_axes
 
 
 @click.command(cls=Command, writes=(".csv",), optional=True)
@@ -51,8 +50,8 @@ def measure(
     """Measure the mean of COUNTS in each region of LABELS, with its error and interval.
 
     LABELS has 1, 2, ... in the regions and 0 elsewhere, or is ImageJ's .roi or RoiSet.zip. Each
-    frame of a stack is measured apart. The means come from the counts themselves: do not give a
-    reconstructed image.
+    frame of a stack is measured separately. The means come from the counts themselves: do not give
+    a reconstructed image.
 
     \b
     Examples:
@@ -62,11 +61,12 @@ def measure(
     """
     found, pulses = read_counts_and_trials(counts, trials)
     options["background"] = choose_background(found, options["background"])
-    values, (layers, names) = with_names(found), load_labels(labels, found)
+    values = with_names(found)
+    layers, names = load_labels(labels, found)
     unit = name_unit(pulses, options["photons"])
     options = with_noise(loaded(options, found))
     regions = join_regions([bs.measure(values, layer, pulses, **options) for layer in layers])
-    outer_letters = prepare(values, match_labels(layers[0], values)[1]).stack.outer_letters
+    outer_letters = name_frame_axes(layers[0], values)
     table = tabulate_regions(regions, level, outer_letters, found.calibration, names)
     noise, dispersion = np.asarray(regions.noise), np.asarray(regions.dispersion)
     lines = [format_table(table), f"In {unit}, with {100 * level:g}% intervals"]

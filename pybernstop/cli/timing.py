@@ -27,11 +27,10 @@ from pybernstop.cli.parameters import (
 from pybernstop.cli.table import format_table, join_regions, load_labels
 from pybernstop.files.tables import tabulate_regions, write_table
 from pybernstop.files.writing import SUFFIXES
-from pybernstop.inputs.labels import match_labels
-from pybernstop.inputs.preparation import prepare
+from pybernstop.inputs.labels import name_frame_axes
 from pybernstop.timing.histograms import find_percentiles
 
-_METRES_PER_NS = 0.299792458 / 2  # there and back
+_METRES_PER_NS = 0.299792458 / 2  # half the speed of light, which goes there and back
 _axis = option(
     "axis", int, "The axis of time. By default the one that the file names, or the last."
 )
@@ -73,8 +72,8 @@ def lifetime(
     """
     if table and not labels:
         raise click.UsageError("--table has a row for each region: give --labels")
-    found, pixels, step = _read(histograms, options)
-    further = {name: options.pop(name) for name in ("error", "intensity", "real", "imag")}
+    found, pixels, step = _read_histograms(histograms, options)
+    extra_paths = {name: options.pop(name) for name in ("error", "intensity", "real", "imag")}
     own = {"period": found.period, "bin_width": step}
     options |= {name: value for name, value in own.items() if options[name] is None}
     if options["period"] is None:
@@ -83,12 +82,12 @@ def lifetime(
     options |= {name: _read_curve(options[name], step) for name in ("response", "efficiency")}
     layers, names = load_labels(labels, pixels) if labels else ([None], [])
     results = [bs.lifetime(with_names(found), labels=x, progress=True, **options) for x in layers]
-    outcome = _describe(results[0], "intensity", ("ns", "pixel"), pixels, further)
+    outcome = _make_outcome(results[0], "intensity", "ns", "pixel", pixels, extra_paths)
     if not labels:
         return outcome
 
-    regions, image = join_regions([x.regions for x in results if x.regions]), with_names(pixels)
-    outer_letters = prepare(image, match_labels(layers[0], image)[1]).stack.outer_letters
+    regions = join_regions([x.regions for x in results if x.regions])
+    outer_letters = name_frame_axes(layers[0], with_names(pixels))
     rows = tabulate_regions(regions, level, outer_letters, found.calibration, names)
 
     def save(output: Path) -> None:
@@ -122,27 +121,28 @@ def depth(histograms: Source, **options: Any) -> Outcome:
     """
     if options["pulse"] is None:
         raise click.UsageError("give --pulse: a sigma in bins, or a file with the pulse's shape")
-    found, pixels, step = _read(histograms, options)
-    further = {name: options.pop(name) for name in ("error", "signal")}
+    found, pixels, step = _read_histograms(histograms, options)
+    extra_paths = {name: options.pop(name) for name in ("error", "signal")}
     unit = "bins" if step is None and options["bin_width"] is None else "m"
     if options["bin_width"] is None:
         options["bin_width"] = 1.0 if step is None else step * _METRES_PER_NS
     step = None if unit == "bins" else options["bin_width"] / _METRES_PER_NS
     options |= {name: _read_curve(options[name], step) for name in ("pulse", "efficiency")}
     result = bs.depth(with_names(found), progress=True, **options)
-    units = unit, "pixel" if options["trials"] is None else "pulse"
-    return _describe(result, "signal", units, pixels, further)
+    per = "pixel" if options["trials"] is None else "pulse"
+    return _make_outcome(result, "signal", unit, per, pixels, extra_paths)
 
 
-def _read(
+def _read_histograms(
     histograms: Source, options: dict[str, Any]
 ) -> tuple[bs.Measurement, bs.Measurement, float | None]:
     """The histograms with time last, their first bin, and a bin's width in ns if the file has it.
 
-    The `options` lose their axis, and their trials are loaded.
+    This also changes the `options`: it removes the axis, and loads the trials.
     """
     found = replace(histograms, name=histograms.name or "histograms").read()
-    calibration, axis = found.calibration, options.pop("axis")
+    calibration = found.calibration
+    axis = options.pop("axis")
     axis = calibration.axes.find("H") if axis is None else axis
     values = np.moveaxis(found.values, axis, -1)
     others = "".join(a for i, a in enumerate(calibration.axes) if i != axis % values.ndim)
@@ -154,7 +154,8 @@ def _read(
         given = trials.read()
         options["trials"] = matched(given, pixels) if given.trials is None else given.trials
     elif trials is None and getattr(found.trials, "shape", ()) in ((), pixels.values.shape):
-        options["trials"] = found.trials  # but trials for each bin would mean another detector
+        # Trials for each bin are not used: they are not those of a first-photon detector.
+        options["trials"] = found.trials
     step = calibration.steps.get("H", [None])[0]
     return replace(found, values=values, calibration=calibration), pixels, step
 
@@ -164,27 +165,30 @@ def _read_curve(given: Source | float | None, step: float | None) -> Any:
     if not isinstance(given, Source):
         return given
     found = replace(given, name=given.name or "histograms").read()
-    axes, own = found.calibration.axes, found.calibration.steps.get("H", [step])[0]
+    axes = found.calibration.axes
+    own = found.calibration.steps.get("H", [step])[0]
     pixels = tuple(axis for axis, letter in enumerate(axes) if letter in "YX" and "H" in axes)
     curve = found.values.sum(pixels, float).squeeze()
     if not (step and own) or curve.ndim != 1 or abs(own / step - 1) * len(curve) < 0.5:
         return curve
+    # The bins differ by half a bin or more over the whole curve, so its counts are redistributed.
     edges = np.arange(0, len(curve) + step / own / 2, step / own)
     return np.diff(np.interp(edges, np.arange(len(curve) + 1), np.r_[0, curve.cumsum()]))
 
 
-def _describe(
+def _make_outcome(
     result: bs.Lifetime | bs.Depth,
     brightness: str,
-    units: tuple[str, str],
+    unit: str,
+    per: str,
     pixels: bs.Measurement,
-    further: dict[str, Path | None],
+    extra_paths: dict[str, Path | None],
 ) -> Outcome:
     """The outcome for a result whose map of photons is called `brightness`.
 
-    The `units` are that of the main map, and what the photons are counted for.
+    The photons are counted `per` pixel or pulse. `extra_paths` are the files for further maps.
     """
-    name, (unit, each) = type(result).__name__.lower(), units
+    name = type(result).__name__.lower()
     values, photons = getattr(result, name), getattr(result, brightness)
     low, median, high = find_percentiles(values, photons, [5, 50, 95])
     share = np.isfinite(values).mean()
@@ -193,17 +197,17 @@ def _describe(
     summary = {"shape": values.shape, "unit": unit, brightness: photons.mean(), "found": share}
     summary[name] = {"5%": low, "median": median, "95%": high}
     text = (
-        f"Shape {values.shape}; {brightness} {photons.mean():.3g} photons a {each}; {name} in "
+        f"Shape {values.shape}; {brightness} {photons.mean():.3g} photons a {per}; {name} in "
         f"{share:.0%} of the pixels\nMedian {median:.4g} {unit}; 90% of the photons from {low:.4g} "
         f"to {high:.4g}"
     )
 
     def save(output: Path) -> None:
-        for field, path in {name: output, **further}.items():
+        for field, path in {name: output, **extra_paths}.items():
             if path is not None:
                 bs.write(path, getattr(result, field), like=pixels.calibration)
 
-    # The plots find the image's axes by their names.
+    # The maps get names for their axes, so that the plots can identify rows and columns.
     named = {
         field: with_names(replace(pixels, values=x))
         for field, x in vars(result).items()

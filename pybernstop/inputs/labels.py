@@ -8,7 +8,7 @@ import numpy as np
 
 from pybernstop._checks import Integers, as_counts
 from pybernstop.inputs.axes import default_axes, image_axes
-from pybernstop.inputs.preparation import axis_letters, find_axes, has_names, shape_of
+from pybernstop.inputs.preparation import axis_letters, find_axes, has_names, prepare, shape_of
 
 MAX_LABEL = 2**24
 
@@ -39,3 +39,8 @@ def match_labels(labels: Any, counts: Any) -> tuple[Integers, list[int]]:
         axes = [axis for axis in axes if letters[axis] != "T" or len(axes) < 3]
         axes.sort(key=lambda axis: "TZYX".find(letters[axis]))
     return np.moveaxis(widened, range(values.ndim), fitting[0]), axes
+
+
+def name_frame_axes(labels: Any, counts: Any) -> str:
+    """The letters of the axes of `counts` that index separate frames for these `labels`."""
+    return prepare(counts, match_labels(labels, counts)[1]).stack.outer_letters

@@ -1,7 +1,8 @@
 """Turning measurements into napari's layers, and layers back into measurements.
 
 A layer's own properties hold the names and steps of its axes, so that a user can correct them. Its
-``metadata`` hold the ``measurement`` of its ``channel``, with the trials, background and period.
+``metadata`` hold the index of its ``channel``, and that channel's ``measurement``, which has the
+trials, the background and the period.
 """
 
 from __future__ import annotations
@@ -41,7 +42,8 @@ def read_layers(path: str) -> list[Layer] | list[tuple[None]]:
 
 def simulate_sample() -> list[Layer]:
     """The Shepp-Logan phantom at up to 8 photons a pixel, with lifetimes from 1.5 to 3.5 ns."""
-    phantom, step = bs.shepp_logan(192)[..., None], 12.5 / 64
+    phantom = bs.shepp_logan(192)[..., None]
+    step = 12.5 / 64  # ns, for 64 bins in the period of an 80 MHz laser
     decays = np.exp(-step * np.arange(64) / np.interp(phantom, [0.2, 0.3, 1], [2.5, 3.5, 1.5]))
     found = bs.Measurement(
         bs.simulate_counts(8 * phantom * decays / decays.sum(-1, keepdims=True), rng=0),
@@ -52,8 +54,9 @@ def simulate_sample() -> list[Layer]:
 
 def make_layer(found: bs.Measurement, name: str) -> Layer:
     """An image, which napari splits into a layer for each channel. Histograms are summed."""
-    calibration, bins = found.calibration.without("H"), found.calibration.axes.find("H")
-    shown = found.values.sum(bins) if bins >= 0 else found.values
+    calibration = found.calibration.without("H")
+    time_axis = found.calibration.axes.find("H")
+    shown = found.values.sum(time_axis) if time_axis >= 0 else found.values
     properties: dict[str, Any] = {"name": name, "metadata": {"measurement": found}, "rgb": False}
     if letters := calibration.without("C").axes:
         sizes, units = zip(*(calibration.steps.get(x, (1, "")) for x in letters), strict=True)
@@ -71,12 +74,13 @@ def make_layer(found: bs.Measurement, name: str) -> Layer:
 
 
 def extract_counts(image: Any) -> bs.Measurement:
-    """What an Image layer shows, in memory. Only axes that have a unit and a length have a step."""
+    """What an Image layer shows, in memory. An axis has a step if it has a unit and length > 1."""
     if image is None:
         raise ValueError("there are no counts: open a file or the sample first")
     if image.rgb:
         raise ValueError(f"cannot use {image.name}: {COLOUR_REFUSAL}")
-    data, letters = image.data[0] if image.multiscale else image.data, letters_of(image.axis_labels)
+    data = image.data[0] if image.multiscale else image.data
+    letters = letters_of(image.axis_labels)
     check_size(f"{image.name}, which is loaded whole here,", data.shape)
     axes = zip(letters, np.abs(image.scale), map(str, image.units), data.shape, strict=True)
     steps = {x: (size, u) for x, size, u, n in axes if x in "XYZTH" and u != "pixel" and n > 1}
@@ -95,7 +99,7 @@ def load_histograms(image: Any) -> bs.Measurement | None:
 def make_results(
     image: Any, name: str, values: Any, error: Any, dropped: int | None = None, **style: Any
 ) -> list[Layer]:
-    """A result and its hidden error, placed and shown like `image`, less any `dropped` axis."""
+    """Layers for a result and its error (hidden), placed like `image` less any `dropped` axis."""
     matrices = ("rotate", "shear", "affine") if dropped is None else ()
     shared = {"metadata": {"reconstructed": True}, "rgb": False} | {
         key: [x for axis, x in enumerate(getattr(image, key)) if axis != dropped]

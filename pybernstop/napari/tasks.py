@@ -12,13 +12,15 @@ from napari.layers import Labels
 
 import pybernstop as bs
 from pybernstop.files.tables import Table, tabulate_regions
-from pybernstop.inputs.labels import match_labels
-from pybernstop.inputs.preparation import Named, prepare
+from pybernstop.inputs.labels import match_labels, name_frame_axes
+from pybernstop.inputs.preparation import Named
 from pybernstop.napari.layers import Layer, extract_counts, load_histograms, make_results
 from pybernstop.timing.histograms import find_percentiles
 
 Outcome: TypeAlias = tuple[list[Layer], str, Table | None]
 Number: TypeAlias = Annotated[float, {"max": 1e6, "step": 0.001}]
+
+_LEVEL = 0.95  # of the confidence intervals in the tables
 
 
 def reconstruct_layer(
@@ -36,7 +38,8 @@ def reconstruct_layer(
     psf_sigma
         The σ of a Gaussian blur to remove, in pixels.
     gain
-        The detector's value for one photon. If none of the three is given, the data decide.
+        The detector's value for one photon. Without it, the offset and the read noise, all three
+        are estimated.
     join_last_three_axes
         Treat a stack as one movie or volume, even if its file does not say that it is one.
     """
@@ -47,7 +50,8 @@ def reconstruct_layer(
         if join_last_three_axes
         else found.calibration.signal_axes(volume=not psf_sigma)
     )
-    text, result = _describe(options), bs.reconstruct(**options, progress=True)
+    text = _describe(options)
+    result = bs.reconstruct(**options, progress=True)
     return make_results(counts, "reconstructed", result.image, result.error), text, None
 
 
@@ -64,11 +68,13 @@ def measure_layer(
     Parameters
     ----------
     gain
-        The detector's value for one photon. If none of the three is given, the data decide.
+        The detector's value for one photon. Without it, the offset and the read noise, all three
+        are estimated.
     same_in_every_plane
         Measure each region in every frame or plane, whichever it was painted in.
     """
-    found, labels = extract_counts(counts), _copy_labels(regions, same_in_every_plane)
+    found = extract_counts(counts)
+    labels = _copy_labels(regions, same_in_every_plane)
     options = _gather_options(found, gain, offset, read_noise)
     table = _tabulate(bs.measure(**options, labels=labels), labels, options["counts"], found)
     return [], _describe(options | {"axes": match_labels(labels, options["counts"])[1]}), table
@@ -89,9 +95,12 @@ def find_lifetimes(
     axis_of_bins
         The axis of arrival times, for a stack that is not from a PTU or SDT file.
     """
-    shown, kept = extract_counts(counts), load_histograms(counts)
-    labels, found = regions and _copy_labels(regions, project=False), kept or shown
-    if not (period := period or found.period or 0) or found.values.ndim < 3:
+    shown = extract_counts(counts)
+    kept = load_histograms(counts)  # None if the layer shows the bins themselves, not their sums
+    found = kept or shown
+    labels = regions and _copy_labels(regions, project=False)
+    period = period or found.period or 0
+    if not period or found.values.ndim < 3:
         raise ValueError(
             f"{counts.name} has no arrival times: open a PTU or SDT file, or give the period of a "
             "stack of histograms"
@@ -147,5 +156,4 @@ def _copy_labels(regions: Labels | None, project: bool) -> Any:
 
 
 def _tabulate(regions: bs.Regions, labels: Any, counts: Named, found: bs.Measurement) -> Table:
-    stack = prepare(counts, match_labels(labels, counts)[1]).stack
-    return tabulate_regions(regions, 0.95, stack.outer_letters, found.calibration)
+    return tabulate_regions(regions, _LEVEL, name_frame_axes(labels, counts), found.calibration)

@@ -22,7 +22,7 @@ from pybernstop._threads import abandon_when, check_abandoned
 from pybernstop.files.tables import Table, write_table
 from pybernstop.napari.tasks import Outcome, find_lifetimes, measure_layer, reconstruct_layer
 
-# Tasks take turns: each uses every core, and only one at a time can record warnings.
+# Tasks run one after another: each uses every core, and warnings are recorded globally.
 _WORKER = ThreadPoolExecutor(1)
 
 
@@ -30,7 +30,9 @@ class Panel(widgets.Container):  # type: ignore[misc]
     """A form for the parameters of a `task`, with its progress, its report and its table."""
 
     def __init__(self, task: Callable[..., Outcome], viewer: Any):
-        self._task, self._viewer, self._cancelled = task, viewer or napari.current_viewer(), Event()
+        self._task = task
+        self._viewer = viewer or napari.current_viewer()
+        self._cancelled = Event()
         self.form = magicgui(task, call_button=False, counts={"choices": self._list_counts})
         for field in self.form.native.findChildren(QDoubleSpinBox):
             field.setSpecialValueText("not given")  # in place of 0
@@ -53,7 +55,7 @@ class Panel(widgets.Container):  # type: ignore[misc]
         QCoreApplication.instance().aboutToQuit.connect(self._cancelled.set)
 
     def _list_counts(self, _: Any) -> list[Any]:
-        """The Image layers, but no results, whose noise is not that of counts."""
+        """The Image layers, except results, whose noise is not that of counts."""
         return [
             layer
             for layer in self._viewer.layers

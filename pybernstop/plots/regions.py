@@ -19,6 +19,11 @@ def plot_regions(
 ) -> Axes:
     """Each region's mean and interval, against its label or, for a stack, against the frame.
 
+    Returns
+    -------
+    Axes
+        `ax`, or new axes if it is None.
+
     Examples
     --------
     >>> from matplotlib.figure import Figure
@@ -26,7 +31,8 @@ def plot_regions(
     >>> plot_regions(measure([3, 5, 40], [1, 1, 2]), ax=Figure().subplots()).get_xlabel()
     'region'
     """
-    ax, count = or_new(ax), regions.mean.shape[-1]
+    ax = or_new(ax)
+    count = regions.mean.shape[-1]
     mean, lower, upper = (x.reshape(-1, count) for x in (regions.mean, *regions.interval(level)))
     if len(mean) == 1:
         bars = np.abs([mean[0] - lower[0], upper[0] - mean[0]])

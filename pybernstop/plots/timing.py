@@ -29,6 +29,20 @@ def plot_lifetime(
 
     The phasors are calibrated with `found.instrument`, so that single exponentials lie on the
     semicircle. Of a stack, the middle image is shown.
+
+    Returns
+    -------
+    sequence of Axes
+        `axs`, or two new axes if it is None.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from pybernstop import lifetime
+    >>> histograms = np.random.default_rng(0).poisson(np.exp(-np.arange(64) / 10), (16, 16, 64))
+    >>> axs = plot_lifetime(lifetime(histograms, period=12.5), axs=Figure().subplots(1, 2))
+    >>> axs[1].get_title()
+    'phasor'
     """
     axs = or_row(axs, 2)
     maps = np.array([_put_image_last(getattr(found, name)) for name in _LIFETIME_MAPS])
@@ -54,7 +68,22 @@ def plot_lifetime(
 def plot_depth(
     found: Depth, *, unit: str = "m", axs: Sequence[Axes] | None = None
 ) -> Sequence[Axes]:
-    """The depth, blank where there is no surface, and the signal, on two axes."""
+    """The depth, blank where there is no surface, and the signal, on two axes.
+
+    Returns
+    -------
+    sequence of Axes
+        `axs`, or two new axes if it is None.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from pybernstop import depth
+    >>> echo = np.exp(-((np.arange(64) - 40) ** 2) / (2 * 1.7**2))
+    >>> histograms = np.random.default_rng(0).poisson(echo + 0.1, (16, 16, 64))
+    >>> plot_depth(depth(histograms, pulse=1.7), axs=Figure().subplots(1, 2))[0].get_title()
+    'depth'
+    """
     axs = or_row(axs, 2)
     depth, signal = _put_image_last(found.depth), _put_image_last(found.signal)
     plot_image(depth, ax=axs[0], title="depth", label=unit, cmap="viridis")
@@ -69,7 +98,7 @@ def _put_image_last(values: Floats) -> Floats:
 
 
 def _choose_limits(tau: Floats, photons: Floats) -> tuple[float, float]:
-    """The range of 96% of the photons, but at least ±10%, so that noise is no contrast."""
+    """The range of 96% of the photons, but at least ±10%, so that noise is not magnified."""
     low, median, high = np.nan_to_num(find_percentiles(tau, photons, [2, 50, 98]), nan=1)
     return min(low, 0.9 * median), max(high, 1.1 * median)
 

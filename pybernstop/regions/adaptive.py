@@ -40,7 +40,7 @@ _TEXTURES = [[(contrast**-2, 1, 1.0)] for contrast in _CONTRASTS] + [
 ]
 _LOG_PRIORS = np.append(-_CONTRASTS, [-1.4] * 4)  # smooth textures are the most likely
 _POWER_PRECISION = 4  # the prior of the power is 1 ± 0.5
-_NEWTON_STEPS = 3
+_NEWTON_STEPS = 4
 _BATCH_PIXELS = 2**13  # regions are fitted in batches whose arrays stay in the cache
 
 
@@ -52,12 +52,14 @@ def fit_rates(data: Likelihood, labels: Integers, workers: int) -> Floats:
     from scipy.ndimage import median_filter
 
     prediction = _predict_from_other_pixels(data, workers) + data.offset
-    dwell = np.where(data.sensitivity > 0, data.sensitivity, np.inf)  # gaps lessen the correction
+    # A pixel without dwell counts as infinite, which reduces the correction next to it.
+    dwell = np.where(data.sensitivity > 0, data.sensitivity, np.inf)
     nearby_dwell = median_filter(dwell, footprint=neighbours(dwell.ndim), mode="mirror")
     # Binomial counts are like Poisson counts once they are divided by their Fano factor.
     fano = np.maximum(1 + data.curvature * prediction, LEAST_FANO_FACTOR)
     maps = data.counts / fano, dwell / fano, nearby_dwell / fano, prediction
 
+    # The labelled pixels are sorted by region, and split into batches of whole regions.
     pixels = np.argsort(labels, axis=None, kind="stable")[-np.count_nonzero(labels) :]
     starts = np.flatnonzero(np.diff(labels.flat[pixels], prepend=0))
     batches = np.split(pixels, starts[1:][np.diff(starts // _BATCH_PIXELS) > 0])
@@ -65,7 +67,7 @@ def fit_rates(data: Likelihood, labels: Integers, workers: int) -> Floats:
 
 
 def _predict_from_other_pixels(data: Likelihood, workers: int) -> Floats:
-    """The learned prior's estimate of each pixel, made with it and a quarter of all hidden."""
+    """Each pixel's denoised value, from data that lack a quarter of the pixels, itself included."""
     quarter = sum(step * index for step, index in enumerate(np.indices(data.counts.shape), 1)) % 4
     estimates = [posterior(data.only(quarter != hidden), workers).mean for hidden in range(4)]
     return np.asarray(np.choose(quarter, estimates))
@@ -75,7 +77,8 @@ def _average_over_textures(maps: Sequence[Floats], labels: Integers, pixels: Int
     """The mean rates and their variances, for regions whose `pixels` follow one another."""
     from scipy.special import softmax
 
-    table, sizes = [x.flat[pixels] for x in maps], np.unique_counts(labels.flat[pixels]).counts
+    table = [x.flat[pixels] for x in maps]
+    sizes = np.unique_counts(labels.flat[pixels]).counts
     fits = [_fit_texture(table, sizes, texture) for texture in _TEXTURES]
     rate, variance, log_evidence = np.stack(fits, axis=1)
     probability = softmax(log_evidence + _LOG_PRIORS[:, None], axis=0)
@@ -97,12 +100,13 @@ def _fit_texture(
     per_pixel = partial(np.repeat, repeats=sizes)
     # A prediction of zero must not rule out the pixel's own counts.
     prediction = prediction + 0.01 * per_pixel(total(counts) / total(dwell))
-    log_prediction, power = np.log(prediction), np.ones(sizes.size)
+    log_prediction = np.log(prediction)
+    power = np.ones(sizes.size)
     log_level = np.log(total(counts) / total(dwell * prediction))
     log_scale = np.log(dwell * brightness / shape)
     constant = gammaln(shape + counts) - gammaln(shape) + np.log(share)
 
-    for _ in range(_NEWTON_STEPS + 1):
+    for _ in range(_NEWTON_STEPS):
         # The odds are the weight of a pixel's own counts over that of the prior.
         log_odds = log_scale + (per_pixel(log_level) + per_pixel(power) * log_prediction)
         odds = np.exp(log_odds)
@@ -113,28 +117,31 @@ def _fit_texture(
         means = (shape + counts) * odds / (1 + odds)
         expected = np.sum(membership * means, axis=0)
         # A pixel's information on log(level) is also the derivative of `expected` by log(level).
-        # Doubt about its population lessens it, and must not make it negative.
-        if_known = np.sum(membership * means / (1 + odds), axis=0)
-        slope = if_known - np.sum(membership * (means - expected) ** 2, axis=0)
-        information = np.maximum(slope, 0.3 * if_known)
-        on_level = total(information)
-        centre = total(information * log_prediction) / on_level
+        # It is lower if the pixel's population is uncertain, but is kept positive.
+        within_population = np.sum(membership * means / (1 + odds), axis=0)
+        slope = within_population - np.sum(membership * (means - expected) ** 2, axis=0)
+        information = np.maximum(slope, 0.3 * within_population)
+        level_information = total(information)
+        centre = total(information * log_prediction) / level_information
         centred = log_prediction - per_pixel(centre)  # this decouples the two Newton steps
-        on_power = total(information * centred**2) + _POWER_PRECISION
+        power_information = total(information * centred**2) + _POWER_PRECISION
         log_prior = -_POWER_PRECISION * (power - 1) ** 2 / 2
         gradient = total((counts - expected) * centred) - _POWER_PRECISION * (power - 1)
-        step = np.clip(gradient / on_power, -0.5, 0.5)
+        step = np.clip(gradient / power_information, -0.5, 0.5)
         power += step
-        log_level += np.clip(total(counts - expected) / on_level, -1, 1) - centre * step
+        log_level += np.clip(total(counts - expected) / level_information, -1, 1) - centre * step
 
-    modelled, correction = total(expected / dwell), total((counts - expected) / nearby_dwell)
+    modelled = total(expected / dwell)
+    correction = total((counts - expected) / nearby_dwell)
     rate = np.maximum(modelled + correction, modelled / 3)
     # The variance is the posterior's, plus that of the residuals, which act on the rate directly
     # and through the level. The correction is itself biased where a pixel's counts changed its
     # neighbours' dwell, as in a scan, so half of it counts as a further error.
-    through_level = total(slope / dwell - slope / nearby_dwell) / on_level
+    through_level = total(slope / dwell - slope / nearby_dwell) / level_information
     influence = 1 / nearby_dwell + per_pixel(through_level)
     variance = total((expected - slope) / dwell**2 + information * influence**2)
     variance += (correction / 2) ** 2
-    log_evidence = total(log_likelihood) + log_prior - np.log(on_level * on_power) / 2
+    log_evidence = (
+        total(log_likelihood) + log_prior - np.log(level_information * power_information) / 2
+    )
     return np.stack([rate / sizes, variance / sizes**2, log_evidence])

@@ -15,33 +15,39 @@ from pybernstop.model.likelihoods import TINY, Binomial, NegativeBinomial
 from pybernstop.regions.adaptive import LEAST_FANO_FACTOR, fit_rates
 from pybernstop.regions.result import Regions
 
-_EVEN = 0.01  # if no pixel's dwell is further from the region's mean, a sum's bias is at most this
+# A region is simply summed if every dwell is within this fraction of the region's mean dwell.
+# The sum's relative bias is then at most as large.
+_EVEN = 0.01
+_CLEAR_DIFFERENCE = 2.5  # standard deviations
 
 
 def estimate_means(
     pixels: Pixels, labels: Integers, count: int, found: Diagnosis | None, workers: int
 ) -> Regions:
-    """The means of the regions 1 to `count`. `found` is None for binomial counts."""
+    """The means of the regions 1 to `count`. `found` is None for binomial counts.
+
+    Each mean is described by an equivalent count, from which its interval follows. That count is
+    `events`, each of which adds `step` to the mean, with the variance events + curvature·events².
+    """
     binomial = found is None
     noise, dispersion = (COUNTS, math.inf) if found is None else (found.noise, found.dispersion)
     used = (labels > 0) & (pixels.exposure > 0)
     region, dwell = labels[used] - 1, pixels.exposure[used]
     total = partial(np.bincount, region, minlength=count)
-    number = total()
-    mean, events, step, curvature = _sum_counts(pixels, used, region, number, binomial, dispersion)
+    sizes = total()
+    mean, events, step, curvature = _sum_counts(pixels, used, region, sizes, binomial, dispersion)
 
     fitted = np.zeros(count, bool)
-    if np.any(dwell != dwell[:1]) and (
-        binomial or (noise == COUNTS and dispersion == math.inf and _follows_counts(pixels))
-    ):
-        uneven = np.abs(dwell / total(dwell)[region] * number[region] - 1) > _EVEN
+    poisson = noise == COUNTS and dispersion == math.inf
+    if np.any(dwell != dwell[:1]) and (binomial or (poisson and _depends_on_counts(pixels))):
+        uneven = np.abs(dwell / total(dwell)[region] * sizes[region] - 1) > _EVEN
         fitted = (total(uneven) > 0) & (events > 0)
     if fitted.any():
         kind = Binomial if binomial else NegativeBinomial
         data = kind(1.0 * pixels.counts, 1.0 * pixels.exposure, pixels.background)
         rate, variance = fit_rates(data, labels * (used & fitted[labels - 1]), workers)
         offset, excess = (
-            total(np.broadcast_to(x, used.shape)[used])[fitted] / number[fitted]
+            total(np.broadcast_to(x, used.shape)[used])[fitted] / sizes[fitted]
             for x in (data.offset, data.curvature)
         )
         rate = np.minimum(rate, data.upper + offset)
@@ -51,20 +57,20 @@ def estimate_means(
 
     variance = events * (1 + curvature * events)
     error = step * np.sqrt(np.where(variance > 1e-9, variance, 1))  # zero counts get the error of 1
-    return Regions(mean, error, number, noise, dispersion, np.stack([events, step, curvature], -1))
+    return Regions(mean, error, sizes, noise, dispersion, np.stack([events, step, curvature], -1))
 
 
 def _sum_counts(
     pixels: Pixels,
     used: Booleans,
     region: Integers,
-    number: Integers,
+    sizes: Integers,
     binomial: bool,
     dispersion: float,
 ) -> tuple[Floats, Floats, Floats, Floats]:
-    """Each region's mean from a weighted sum, and the equivalent count that `Regions` describes.
+    """Each region's mean from a weighted sum, and the events, step and curvature of its count.
 
-    `region` has an entry for each `used` pixel, and `number` counts them in each region.
+    `region` has an entry for each `used` pixel, and `sizes` counts them in each region.
     """
     values, exposure, baseline, gain, offset, read = (
         getattr(pixels, name)[used].astype(float)
@@ -75,21 +81,21 @@ def _sum_counts(
         sensitivity, baseline = exposure * (1 - baseline), exposure * baseline
 
     def total(terms: Floats) -> Floats:
-        return np.bincount(region, terms, number.size).astype(float)
+        return np.bincount(region, terms, sizes.size).astype(float)
 
     weight = 1 / total(sensitivity)[region]
     if not binomial and np.any(exposure != exposure[:1]):
         # The plain sum is the most precise, but favours pixels with more exposure. The mean of the
-        # pixels' own rates replaces it where the two differ by 2.5 standard deviations.
-        equal = 1 / (exposure * number[region])
+        # pixels' own rates replaces it where the two differ clearly.
+        equal = 1 / (exposure * sizes[region])
         light = total(weight * (values - baseline))[region] * exposure + baseline - offset
         spread = total((equal - weight) ** 2 * (gain * light + read**2 + light**2 / dispersion))
-        differs = total((equal - weight) * (values - baseline)) ** 2 > 2.5**2 * spread
+        differs = total((equal - weight) * (values - baseline)) ** 2 > _CLEAR_DIFFERENCE**2 * spread
         weight = np.where(differs[region], equal, weight)
 
     light = values - offset
     variances = gain * light + read**2
-    step = np.where(number > 0, total(weight**2 * gain * sensitivity), np.nan)
+    step = np.where(sizes > 0, total(weight**2 * gain * sensitivity), np.nan)
     events = np.maximum(total(weight**2 * variances), 0) / step**2
     if binomial:
         curvature = -1 / np.maximum(total(exposure), 1)
@@ -98,15 +104,11 @@ def _sum_counts(
         curvature = np.maximum(
             squares / (dispersion + 1), total((weight * exposure) ** 2) / dispersion
         )
-    return (
-        np.where(number > 0, total(weight * (values - baseline)), np.nan),
-        events,
-        step,
-        curvature,
-    )
+    mean = np.where(sizes > 0, total(weight * (values - baseline)), np.nan)
+    return mean, events, step, curvature
 
 
-def _follows_counts(pixels: Pixels) -> bool:
+def _depends_on_counts(pixels: Pixels) -> bool:
     """Whether the exposure seems to have been planned from the counts, as by a `Scan`.
 
     Of two adjacent pixels, the brighter then tends to have the longer exposure, or the shorter.

@@ -50,7 +50,7 @@ def measure(
         ``"auto"`` here takes it for noise.
     labels
         1, 2, … for the pixels of each region, and 0 for the rest. Any further axes of `counts`
-        index signals that are measured apart. An xarray is matched by the names of its axes.
+        index signals that are measured separately. An xarray is matched by the names of its axes.
         Labels along its T or C give each frame or channel regions of its own.
 
     Returns
@@ -68,8 +68,10 @@ def measure(
     array([[ 2.3, 28.6],
            [ 6.5, 54.5]])
     """
-    given, r = as_noise(noise), None if dispersion == "auto" else as_dispersion(dispersion)
-    binomial, workers = trials is not None, count_workers(workers)
+    given = as_noise(noise)
+    r = None if dispersion == "auto" else as_dispersion(dispersion)
+    binomial = trials is not None
+    workers = count_workers(workers)
     if binomial and (
         exposure is not None or given not in (None, COUNTS) or r not in (None, math.inf)
     ):
@@ -87,15 +89,17 @@ def measure(
         background=background,
         mask=mask,
     )
-    pixels, stack, count = data.pixels(), data.stack, int(numbered.max())
+    pixels, stack = data.pixels(), data.stack
+    count = int(numbered.max())
     findings = (
         None if binomial else diagnose_signals(pixels, stack, Options(noise=given, dispersion=r))
     )
     signals = []
     for index in np.ndindex(stack.outer):
-        own, own_labels, found = pixels.part(index), stack.split(numbered)[index], None
+        own, own_labels = pixels.part(index), stack.split(numbered)[index]
+        found = None
         if findings is not None:
-            # Where the excess variance is in doubt, the wider interval is the safer.
+            # Variance that could be either noise or texture is taken for noise, to be safe.
             found = replace(findings.item(index), **findings.item(index).alternative)
             own = leave_out_defects(own, found.noise).with_noise(found.noise).as_independent()
             if (saturated := own_labels[own.saturated & (own_labels > 0)]).size:

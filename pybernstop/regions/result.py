@@ -48,6 +48,13 @@ class Regions:
         -------
         lower, upper
             The ends of the intervals, shaped like `mean`.
+
+        Examples
+        --------
+        >>> from pybernstop import measure
+        >>> np.round(measure([0, 0], [1, 1]).interval(0.95), 2)  # no photon in two pixels
+        array([[0.  ],
+               [1.84]])
         """
         from scipy.special import ndtri
 
@@ -81,7 +88,8 @@ def _find_confidence_limit(count: Floats, curvature: Floats, probability: float)
     """
     from scipy.special import betaincinv, gammaincinv
 
-    binomial, count = curvature < 0, np.maximum(count, 1e-9)
+    binomial = curvature < 0
+    count = np.maximum(count, 1e-9)
     size = 1 / np.maximum(np.abs(curvature), 1e-15)  # the trials, or r
     misses = np.where(binomial, np.maximum(size + 1 - count, 1e-9), size)
     chance = betaincinv(count, misses, probability)

@@ -96,8 +96,8 @@ def group_images(
 def _sum_damping_brightest(summary: Floats, guess: Instrument) -> Floats:
     """The summed histogram, with the brightest 2% of the pixels scaled down to the next ones.
 
-    Otherwise a few bright specks would decide the fit. If the decay is then unclear, those pixels are
-    the sample, and are scaled down less.
+    Otherwise a few bright specks would dominate the fit. If the decay is then unclear, those pixels
+    are the sample, and are scaled down less.
     """
     histograms, exposure = summary[..., :-1].sum(1), summary[..., -1].sum(1)
     rates = (histograms.sum(1) + 1e-9) / (exposure + 1e-6)

@@ -86,8 +86,8 @@ def choose_gates(instrument: Instrument) -> Gates:
     slopes = np.gradient(decays, step, axis=0)
     ratios = lifetimes / lifetimes[:, None]
     recorded = decays.sum(1, keepdims=True) + 1e-9
-    # Admixing another lifetime changes the fractions. The residuals are the part of that change that
-    # the new mean lifetime does not explain. Lifetimes far from the mean have smaller amounts.
+    # Admixing another lifetime changes the fractions. The residuals are the part of that change
+    # that the new mean lifetime does not explain. Lifetimes far from the mean have smaller amounts.
     amounts = np.exp(-(np.log(ratios) ** 2) / 2) * (lifetimes < _LONGEST_ADMIXED * bins) / recorded
     residuals = decays - decays[:, None] - (ratios - 1)[..., None] * slopes[:, None]
     mixing = step * np.einsum("rl,rlg,rlh->rgh", amounts**2, residuals, residuals)
