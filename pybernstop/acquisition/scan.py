@@ -159,7 +159,8 @@ class Scan:
         stray = as_background(background, self.shape)
         self.background = np.array(stray) if np.ptp(stray) else float(stray.flat[0])
         self._seed = int(np.random.default_rng(rng).integers(2**63))
-        zeros, still = np.zeros(self.shape, np.int8), np.zeros(len(self.shape))
+        zeros: Integers = np.zeros(self.shape, np.int8)
+        still = np.zeros(len(self.shape))
         # These are in the instrument's frame: all trials made, what is left of the plan, and the
         # open pass, which is the counts and trials that have not yet been compared with the image.
         self._made = self._pending = self._open_counts = self._open_trials = zeros
@@ -279,7 +280,7 @@ class Scan:
         self._detections += int(detections.sum())
         self._idle = 0 if made else self._idle + bool(self._pending.any())
         # If some pixels got exactly their plan, the others' stays. Otherwise it is made afresh.
-        as_planned = made and np.all((pulses == self._pending) | (pulses == 0))
+        as_planned = made > 0 and np.all((pulses == self._pending) | (pulses == 0))
         self._pending = self._pending * (as_planned and pulses == 0)
 
     def result(self, **options: Any) -> Reconstruction:

@@ -147,7 +147,7 @@ def _analyse_image(
     )
     no_surface = np.array([np.nan, 0, np.nan])[:, None, None]
     if not surface.any():
-        return no_surface * np.ones(photons.shape)
+        return np.broadcast_to(no_surface, (3, *photons.shape))
     # The range wraps, so the gates are taken in order from the one with the fewest returns.
     emptiest = occupied.sum((0, 1)).argmin()
     occupied[..., emptiest] &= occupied.sum(-1) < occupied.shape[-1]  # leave some background

@@ -155,7 +155,8 @@ def lifetime(
             pooled = np.zeros((len(weights) - 2, len(present)))  # the gates, and the exposure
             for index in images:
                 sums = sum_bins(correct_image(index), weights / dispersions[index])
-                maps[1:, *index] = _map_image(sums, maps[0][index], gates, exposure.mean(), threads)
+                own = np.moveaxis(maps, 0, -3)[index]
+                own[1:] = _map_image(sums, own[0], gates, exposure.mean(), threads)
                 if gates:
                     instrument[index] = gates.instrument.phasor
                     region = np.searchsorted(present, numbers[index].ravel())
