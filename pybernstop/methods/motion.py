@@ -110,7 +110,8 @@ def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
         before, after, shift = blur(data[t]), blur(data[t + lag]), path[t + lag] - path[t]
         moved = move(before, (0, *np.rint(shift)))
         moved[0] = ndimage.shift(before[0], shift, mode="nearest")
-        weight = np.min([before[2], moved[2], after[2]], axis=0)
+        # Compare only pixels that stay in the frame, or moving a flash out of it would explain it.
+        weight = np.min([before[2], moved[2], move(after[2], -np.rint(shift)), after[2]], axis=0)
         change += [
             np.sum(weight * ((x[0] - after[0]) ** 2 - x[1] - after[1]))
             for x in (before, moved, (1, 0))

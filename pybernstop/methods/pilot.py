@@ -16,6 +16,7 @@ from pybernstop.model.likelihoods import Likelihood
 _SLAB = 2**19  # voxels whose sections are denoised as one image
 _WIDTH, _WIDE = 9, 35  # pixels; the boxes in which local and wide changes are sought
 _EVIDENCE = 10.0  # the χ² by which one frame must reject the sections
+_GLARE = 30  # times the 90th percentile of the rates
 _BIAS_FACTOR = 200  # a bias counts this many times, so that rejected sections have little weight
 
 
@@ -57,7 +58,10 @@ def _find_biases(
     # Sections must win by a margin, so that unrelated frames lose nothing. In a long stack both
     # tests are stricter: a false alarm costs more, and more frames could raise one by chance.
     strictness = max(len(alone) / 24, 1) ** 0.5
-    sums = np.sum(excess + 1.2 / strictness * allowance, axis=0), data.exposure.sum(axis=0)
+    # Glare is precise under either estimate, yet its squared error would decide for all around it.
+    limit = _GLARE * np.percentile(alone[:, ::2, ::2], 90) + 1e-12
+    weight = (limit / np.maximum(np.maximum(alone, estimate), limit)) ** 2
+    sums = np.sum(weight * (excess + 1.2 / strictness * allowance), 0), data.exposure.sum(axis=0)
     lasting = _box(sums[0], 2 * _WIDE) / (_box(sums[1], 2 * _WIDE) + 1e-12)
     excess -= _EVIDENCE * strictness / _WIDTH**2 * expected / (data.exposure + 1e-12)
     return lasting, np.max(_box(excess, _WIDTH) / (_box(data.exposure, _WIDTH) + 1e-12), axis=0)
