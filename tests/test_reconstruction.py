@@ -149,7 +149,8 @@ def test_the_callback_sees_the_solve_progress():
 
 
 def _denoised(workers):
-    return image(np.tile(COUNTS, (5, 5)), workers=workers)
+    counts = np.random.default_rng(0).poisson(1 + 20 * bs.shepp_logan(120))
+    return image(counts, workers=workers)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forking is safe only on Linux")

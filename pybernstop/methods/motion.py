@@ -106,16 +106,20 @@ def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
         return np.array([rate / level, variance / level**2, exposure * level])
 
     change = np.zeros(3)  # beyond the noise: from the earlier frame, the moved one and a flat one
+    chance = 0.0  # the variance that noise gives the first of those
     for t in range(0, len(path) - lag, 1 + len(path) // 32):
         before, after, shift = blur(data[t]), blur(data[t + lag]), path[t + lag] - path[t]
         moved = move(before, (0, *np.rint(shift)))
         moved[0] = ndimage.shift(before[0], shift, mode="nearest")
         # Compare only pixels that stay in the frame, or moving a flash out of it would explain it.
         weight = np.min([before[2], moved[2], move(after[2], -np.rint(shift)), after[2]], axis=0)
+        for x in before, moved, after:  # glare outside those pixels must not set the scale either
+            scale = np.sum(weight * x[0]) / max(weight.sum(), TINY) or 1
+            x[0], x[1] = x[0] / scale, x[1] / scale**2
         change += [
             np.sum(weight * ((x[0] - after[0]) ** 2 - x[1] - after[1]))
             for x in (before, moved, (1, 0))
         ]
-    return bool(
-        change[0] - change[1] > _EXPLAINED * max(change[0], 0) and change[1] < change[2] / 2
-    )
+        chance += 4 * np.pi * _BLUR**2 * np.sum((weight * (before[1] + after[1])) ** 2)
+    explained, real = change[0] - change[1], change[0] > 2 * np.sqrt(chance)
+    return bool(real and explained > _EXPLAINED * change[0] and change[1] < change[2] / 2)

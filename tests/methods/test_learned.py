@@ -167,7 +167,7 @@ def test_outside_a_beam_the_background_is_not_taken_for_signal(side, stated):
 
 
 STRIP = abs(X - 47.5) < 8
-BESIDE = pytest.mark.xfail(strict=True, reason="it loses 0.9 dB, mostly right beside the strip")
+BESIDE = pytest.mark.xfail(strict=True, reason="it loses up to 1.1 dB, right beside the strip")
 
 
 @pytest.mark.parametrize("background", [0, 1])
@@ -187,13 +187,14 @@ BESIDE = pytest.mark.xfail(strict=True, reason="it loses 0.9 dB, mostly right be
     ],
 )
 def test_a_strip_of_another_exposure_does_not_spoil_the_rest(ratio, where, background):
-    plain, other = (rng(0).poisson(3 * CELLS * exposure + background) for exposure in (1, ratio))
-    uneven = image(
-        np.where(STRIP, other, plain), exposure=np.where(STRIP, ratio, 1), background=background
-    )
-    counts, exposure = (other, ratio) if where is STRIP else (plain, 1)
-    even = image(counts, exposure=exposure, background=background)
-    assert decibels(even, uneven, 3 * CELLS, where) > -0.7
+    for seed in range(4):
+        truth = 3 * cells(seed)
+        plain, other = (rng(seed).poisson(truth * dwell + background) for dwell in (1, ratio))
+        mixed, dwell = np.where(STRIP, other, plain), np.where(STRIP, ratio, 1)
+        uneven = image(mixed, exposure=dwell, background=background)
+        counts, exposure = (other, ratio) if where is STRIP else (plain, 1)
+        even = image(counts, exposure=exposure, background=background)
+        assert decibels(even, uneven, truth, where) > -0.7
 
 
 @pytest.mark.parametrize("glare", [1e3, 1e5])

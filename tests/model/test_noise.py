@@ -176,7 +176,7 @@ def test_a_masked_camera_frame_is_filled_at_its_level():
     frame, truth, _ = expose("sCMOS", 4 * cells())
     mask = np.random.default_rng(1).random(X.shape) < 0.2
     found = bs.reconstruct(np.where(mask, np.nan, frame))
-    assert found.noise.gain == pytest.approx(2.2, 0.25)
+    assert found.noise.variance(truth.mean()) == pytest.approx(np.var(frame - truth), 0.25)
     assert error(found.image, truth) < best_blur_error(frame * ~mask, ~mask, truth)
 
 
