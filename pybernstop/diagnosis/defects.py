@@ -122,7 +122,10 @@ def _mark_bad_lines(pixels: Pixels, axis: int, lines: Booleans, borders: Boolean
     values, exposure, background, offset, lines, borders = (x.swapaxes(axis, -1) for x in arrays)
     if min((count := values.shape[-2]) * _RARE, values.shape[-1] / _CHANCE) < 1:
         return
-    changes = np.count_nonzero(values[..., 1:] != values[..., :-1], axis=-1)
+    differs = values[..., 1:] != values[..., :-1]
+    if any(exposure.strides):  # the edge of a masked area is no change
+        differs &= (exposure[..., 1:] > 0) & (exposure[..., :-1] > 0)
+    changes = np.count_nonzero(differs, axis=-1)
     lit, live = exposure.sum(axis=-1), changes > 0
     # A line is stuck if it never changes, while the nearest live lines on both sides often do.
     before = np.maximum.accumulate(np.where(live, np.arange(count), -1), axis=-1)
