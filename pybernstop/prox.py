@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Floats, as_number, as_real, mask_of, require
+from pybernstop._checks import Floats, as_number, as_real, as_whole, mask_of, require
 from pybernstop._threads import count_workers
 from pybernstop.inputs.preparation import Axes, prepare
 from pybernstop.model.likelihoods import LeastSquares
@@ -64,7 +64,8 @@ def prox_tv(
     prepared = prepare(y, axes)
     require("y", data, np.isfinite(data), "finite")
     weight = as_number("weight", weight)
-    control = Control.checked(tol, max_iter, count_workers(workers))
+    tol, max_iter = as_number("tol", tol, positive=True), as_whole("max_iter", max_iter, least=1)
+    control = Control(tol, max_iter, count_workers(workers))
     stack = prepared.stack
     grid = Grid(stack.shape)
     dtype = np.float32 if data.dtype.kind == "f" and data.itemsize == 4 else np.float64

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Seed, as_number, check_choice
+from pybernstop._checks import Seed, as_number, as_whole, check_choice
 from pybernstop._progress import progress_bar
 from pybernstop._threads import count_workers
 from pybernstop.diagnosis.examining import (
@@ -187,8 +187,9 @@ def reconstruct(
         workers=workers,
         rng=rng,
     )
-    tol = _TOLERANCES[method] if tol is None else tol
-    control = replace(Control.checked(tol, max_iter, options.control.workers), solver=solver)
+    tol = _TOLERANCES[method] if tol is None else as_number("tol", tol, positive=True)
+    max_iter = as_whole("max_iter", max_iter, least=1)
+    control = replace(options.control, tol=tol, max_iter=max_iter, solver=solver)
     options = replace(options, weight=given_weight, wavelet=wavelet, control=control)
     if data.lazy and operator is None:
         from pybernstop.tiling import reconstruct_lazily
@@ -196,7 +197,8 @@ def reconstruct(
         result = reconstruct_lazily(data, options)
     else:
         result = _reconstruct_in_memory(data, options, progress, callback)
-        warn_unconverged(result.residual, control)
+        if not result.converged:
+            warn_unconverged(result.residual, control)
     if operator is not None:
         return result
     return replace(
@@ -274,7 +276,7 @@ def _reconstruct_in_memory(
         found = diagnose_signals(signals, stack, options)
 
         def run(index: tuple[int, ...], threads: int) -> Reconstruction:
-            own = replace(options, control=options.control.with_workers(threads))
+            own = replace(options, control=replace(options.control, workers=threads))
             pixels = screen_and_warn(signals.part(index), found[index], own)
             settings = apply_findings(found[index], own)
             if (choice := known_settings(settings)) is None:

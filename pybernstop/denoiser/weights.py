@@ -9,12 +9,12 @@ from threading import Lock
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.model.arrays import aligned
 
 # The side of Winograd's tiles at each level. Larger ones multiply less, but have more weights to
 # fetch, and extend beyond the coarse levels of a small image.
 TILES = 6, 6, 4, 4, 4
 POINTS = 0, 1, -1, 0.5, -0.5, 2, -2  # to interpolate at; a tile of side n uses n + 1, and ∞
+CACHE_LINE = 64  # bytes
 
 _loading = Lock()
 
@@ -74,4 +74,8 @@ def _filter_transform(side: int) -> Floats:
 
 def _copy_aligned(values: Floats) -> Floats:
     """A copy that starts on a cache line, so that no vector straddles two."""
-    return aligned(values.size, np.float32, values).reshape(values.shape)
+    space = np.empty(values.nbytes + CACHE_LINE, np.uint8)
+    start = -space.ctypes.data % CACHE_LINE
+    copy = space[start : start + values.nbytes].view(np.float32).reshape(values.shape)
+    copy[...] = values
+    return copy

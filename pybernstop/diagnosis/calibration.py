@@ -10,12 +10,8 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import Booleans, Floats
 from pybernstop.diagnosis.defects import leave_out_defects, leave_out_sharp
 from pybernstop.diagnosis.examining import plan_sample
-from pybernstop.diagnosis.variance import (
-    estimate_variance,
-    fit_line,
-    measure_curve,
-    sort_into_bins,
-)
+from pybernstop.diagnosis.spectra import estimate_variance, measure_curve, sort_into_bins
+from pybernstop.diagnosis.variance import fit_line
 from pybernstop.estimation import Options, build_model
 from pybernstop.inputs.axes import Stack
 from pybernstop.inputs.noise import COUNTS, Noise

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Floats, as_number, as_whole
+from pybernstop._checks import Floats
 from pybernstop._threads import check_abandoned
 from pybernstop._warnings import warn
 
@@ -48,11 +48,6 @@ class Control:
     workers: int = 1
     report: Callable[[Solution], object] | None = None
     solver: str = "auto"
-
-    @classmethod
-    def checked(cls, tol: float, max_iter: int, workers: int) -> Control:
-        tol = as_number("tol", tol, positive=True)
-        return cls(tol, as_whole("max_iter", max_iter, least=1), workers)
 
     def with_workers(self, workers: int) -> Control:
         return replace(self, workers=workers)

@@ -150,8 +150,11 @@ class FlowDual(Dual):
         return self.flows.average_regions(image, steps)
 
 
-class L1(Penalty):
-    """The sum of the pixels, which are non-negative."""
+class L1(Penalty, Dual):
+    """The sum of the pixels, which are non-negative.
+
+    That is linear, so p is 1 throughout. With no variables to keep, it serves as its own `Dual`.
+    """
 
     def __init__(self, shape: tuple[int, ...]):
         self.shape = shape
@@ -160,11 +163,7 @@ class L1(Penalty):
         return float(image.sum())
 
     def dual(self, dtype: DTypeLike, start: Sequence[Floats] = (), workers: int = 1) -> Dual:
-        return UnitDual()
-
-
-class UnitDual(Dual):
-    """On non-negative images the ℓ1 norm is linear, and p is 1 throughout."""
+        return self
 
     def subgradient(self, weight: float) -> Callable[[slice], Floats]:
         return lambda block: np.full(block.stop - block.start, float(weight))

@@ -52,13 +52,16 @@ def measure_dispersion(counts: NDArray[Any]) -> float:
     Dividing by the sum of all tiles first removes what they share, such as uneven bins.
     """
     tiles = sum_tiles(counts, int(np.clip(min(counts.shape[:2]) // 3, 1, 8)))
+    # A common factor shows a scale exactly. A few values could share one by chance.
+    levels = np.unique(counts[len(counts) // 2]).astype(np.int64)
+    factor = float(np.gcd.reduce(levels)) if levels.size > 3 else 1.0
     tiles = tiles[tiles.any(-1)][:, tiles.any((0, 1))].astype(float)
     if min(tiles.shape) < 8:
-        return 1.0
+        return factor
     total = tiles.sum(0)
     squares = np.sum(np.diff(tiles / total, len(_DIFFERENCE) - 1) ** 2, 0)
     ratio = np.median(squares / np.convolve(1 / total, _DIFFERENCE**2, "valid"))
-    return float(ratio / (1 - 1 / len(tiles))) if ratio > _LEAST_DISPERSION else 1.0
+    return float(ratio / (1 - 1 / len(tiles))) if ratio > _LEAST_DISPERSION * factor else factor
 
 
 def find_percentiles(values: Floats, photons: Floats, percent: Sequence[float]) -> Floats:

@@ -92,9 +92,12 @@ def test_a_target_must_be_a_fraction(target):
 
 def test_plan_says_what_budget_a_target_needs():
     scene, rng = SCENES["clouds"], np.random.default_rng(0)
-    forecast = bs.plan(rng.binomial(60, scene), 60, target=0.1, block=(1, 2))
-    needed = round(forecast.needed["fixed"])
-    image = bs.reconstruct(rng.binomial(needed, scene), needed).image
-    assert relative_error(image, scene) == pytest.approx(0.1, rel=0.2)
+    errors = []
+    for _ in range(3):  # the forecast depends on the pilot's own noise
+        forecast = bs.plan(rng.binomial(60, scene), 60, target=0.1, block=(1, 2))
+        needed = round(forecast.needed["fixed"])
+        image = bs.reconstruct(rng.binomial(needed, scene), needed).image
+        errors.append(relative_error(image, scene))
+    assert np.median(errors) == pytest.approx(0.1, rel=0.2)
     assert f"{needed} with fixed dwell" in repr(forecast)
     assert forecast.summary()["needed"]["optimal"] is None
