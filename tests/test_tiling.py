@@ -5,8 +5,9 @@ import pytest
 from dask.distributed import Client, LocalCluster
 
 import pybernstop as bs
-from pybernstop import estimation, tiling
+from pybernstop import estimation
 from pybernstop.methods.selection import excerpt
+from pybernstop.tiling import blocks
 
 SCENE = np.tile(0.01 + 0.1 * bs.shepp_logan(70), (4, 4))[:270, :250]
 COUNTS = np.random.default_rng(0).binomial(100, SCENE)
@@ -17,7 +18,7 @@ def small_tiles(monkeypatch):
     """Makes a modest image a mosaic."""
     monkeypatch.setattr(excerpt, "_PIXELS", 16_000)
     monkeypatch.setitem(excerpt._SIDES, 2, (64, 64))
-    monkeypatch.setitem(tiling._LONGEST_TILE, 2, 128)
+    monkeypatch.setitem(blocks._LONGEST_TILE, 2, 128)
 
 
 @pytest.mark.usefixtures("small_tiles")
@@ -128,8 +129,8 @@ def test_an_empty_or_unknown_shape_is_refused(counts):
 def test_a_tile_has_the_frames_of_its_volume_whatever_its_own_shape(frames, monkeypatch):
     monkeypatch.setattr(excerpt, "_PIXELS", 1)
     monkeypatch.setitem(excerpt._SIDES, 3, (4, 8, 8))
-    monkeypatch.setitem(tiling._LONGEST_TILE, 3, 40)
-    monkeypatch.setitem(tiling._OVERLAP, 3, 4)
+    monkeypatch.setitem(blocks._LONGEST_TILE, 3, 40)
+    monkeypatch.setitem(blocks._OVERLAP, 3, 4)
     shape = (48, 48, 48) if frames == 0 else (96, 96, 40)
     lit = np.moveaxis(np.broadcast_to(np.arange(shape[frames]) % 2, shape), 2, frames)
     counts = da.from_array(np.random.default_rng(0).poisson(lit))

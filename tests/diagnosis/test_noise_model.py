@@ -10,8 +10,8 @@ from scenes import PSF, X, best_blur_error, cells, error
 from scipy import ndimage
 
 import pybernstop as bs
-from pybernstop import tiling
 from pybernstop.methods.selection import excerpt
+from pybernstop.tiling import blocks
 
 COUNTS = np.random.default_rng(0).poisson(3 * cells())
 
@@ -226,7 +226,7 @@ def test_a_camera_is_found_under_a_psf():
 def test_the_tiles_of_a_mosaic_share_one_noise(monkeypatch):
     monkeypatch.setattr(excerpt, "_PIXELS", 16_000)
     monkeypatch.setitem(excerpt._SIDES, 2, (64, 64))
-    monkeypatch.setitem(tiling._LONGEST_TILE, 2, 128)
+    monkeypatch.setitem(blocks._LONGEST_TILE, 2, 128)
     frame, truth, noise = expose("EMCCD less its dark frame", np.tile(3 * cells(), (3, 3)))
     whole, tiled = bs.reconstruct(frame), bs.reconstruct(da.from_array(frame))
     assert tiled.noise.compute() == whole.noise

@@ -13,8 +13,8 @@ import xarray
 import zarr
 
 import pybernstop as bs
-from pybernstop import tiling
 from pybernstop.methods.selection import excerpt
+from pybernstop.tiling import blocks
 
 COUNTS = np.random.default_rng(0).poisson(40, (3, 2, 6, 7)).astype(np.uint16)
 AXES = [
@@ -111,7 +111,7 @@ def test_a_plain_array_may_have_any_size(tmp_path):
 def test_tiles_that_are_read_from_the_folder_are_those_that_dask_would_cut(tmp_path, monkeypatch):
     monkeypatch.setattr(excerpt, "_PIXELS", 1)  # so that a small image is a mosaic
     monkeypatch.setitem(excerpt._SIDES, 2, (32, 32))
-    monkeypatch.setitem(tiling._LONGEST_TILE, 2, 128)
+    monkeypatch.setitem(blocks._LONGEST_TILE, 2, 128)
     counts = np.random.default_rng(0).poisson(3, (200, 2, 300))
     zarr.create_array(tmp_path / "a.zarr", data=counts, chunks=(70, 2, 300))
     stored, options = (

@@ -9,11 +9,11 @@ from scenes import PHANTOM, PSF, STRIPES, X, Y, cells, error
 from scipy import ndimage, signal, sparse, special
 
 import pybernstop as bs
-from pybernstop import tiling
 from pybernstop.methods.selection import excerpt
 from pybernstop.model.operators import Matrix
 from pybernstop.model.psf import as_psf
 from pybernstop.solvers.em import EM
+from pybernstop.tiling import blocks
 
 TRUTH = 20 * cells()
 COUNTS = bs.simulate_counts(TRUTH, psf=1.8, rng=1)
@@ -132,7 +132,7 @@ def test_a_thin_volume_keeps_the_flux_of_its_middle_plane():
 def test_tiles_share_a_narrowed_psf(monkeypatch):
     monkeypatch.setattr(excerpt, "_PIXELS", 16_000)
     monkeypatch.setitem(excerpt._SIDES, 2, (64, 64))
-    monkeypatch.setitem(tiling._LONGEST_TILE, 2, 128)
+    monkeypatch.setitem(blocks._LONGEST_TILE, 2, 128)
     counts = bs.simulate_counts(truth := np.tile(5 * TRUTH, (2, 2)), psf=1.5, rng=0)
     with pytest.warns(UserWarning, match="narrowed"):
         whole = image(counts, psf=2.2)

@@ -8,9 +8,9 @@ from scenes import cells, error
 from scipy import ndimage
 
 import pybernstop as bs
-from pybernstop import tiling
 from pybernstop.methods import volumes
 from pybernstop.methods.selection import excerpt
+from pybernstop.tiling import blocks
 
 AXES = (0, 1, 2)
 STILL = np.broadcast_to(cells()[:48, :48], (12, 48, 48))
@@ -192,7 +192,7 @@ def test_a_long_movie_is_taken_in_parts_with_one_path(lazy, monkeypatch):
     monkeypatch.setattr(volumes, "_MOST_FRAMES", 64 if lazy else 16)
     monkeypatch.setattr(excerpt, "_PIXELS", 1)
     monkeypatch.setitem(excerpt._SIDES, 3, (4, 24, 24))
-    monkeypatch.setitem(tiling._LONGEST_TILE, 3, 24)
+    monkeypatch.setitem(blocks._LONGEST_TILE, 3, 24)
     path = np.outer(range(48), [0.2, -0.1])
     truth = 4 * moving(path, 24)
     counts = np.random.default_rng(0).poisson(truth)
