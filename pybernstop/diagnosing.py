@@ -1,4 +1,4 @@
-"""`diagnose`, which shows what `reconstruct` would find out about a data set."""
+"""`diagnose`, which gives the bad pixels, the noise and the PSF that `reconstruct` would use."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def diagnose(
     workers: int | None = None,
     rng: Seed = 0,
 ) -> Diagnosis:
-    """What the data show of their bad pixels, their noise and their PSF.
+    """Find the bad pixels and the noise model of a data set, and check its PSF.
 
     These are the findings that `reconstruct` uses by default. The frames and planes of a channel
     share one model,
@@ -43,12 +43,12 @@ def diagnose(
         variance = gain·(μ − offset) + read² + (μ − offset)²/dispersion,
 
     which is fitted to the differences between successive frames, or else to the finest detail of
-    one. Whole numbers are taken for counts unless they clearly show otherwise.
+    one. Whole numbers are taken for photon counts unless their variance clearly rules that out.
 
     Parameters
     ----------
     counts, trials, exposure, background, mask, axes
-        As for `reconstruct`. Of a Dask array only a sample is read at once, and the mask is lazy.
+        As for `reconstruct`. Only a sample of a Dask array is read now, and its mask is lazy.
     noise, dispersion, psf, boundary, operator, shape, workers, rng
         As for `reconstruct`. A noise or a dispersion that is given is kept.
 
@@ -71,8 +71,12 @@ def diagnose(
         "dispersion": dispersion,
         "psf": psf,
         "boundary": boundary,
+        "operator": operator,
+        "shape": shape,
+        "axes": axes,
+        "workers": workers,
+        "rng": rng,
     }
-    model |= {"operator": operator, "shape": shape, "axes": axes, "workers": workers, "rng": rng}
     arrays = {"trials": trials, "exposure": exposure, "background": background, "mask": mask}
     data, options = prepare_call(counts, arrays, "auto", set(), **model)
     if data.lazy and operator is None:
@@ -82,11 +86,11 @@ def diagnose(
     else:
         signals = data.pixels()
         found = diagnose_signals(signals, data.stack, options)
-        each = (
+        screened = (
             screen_pixels(signals.part(i), apply_findings(x, options))
             for i, x in np.ndenumerate(found)
         )
-        left_out = data.stack.join([pixels.ignored for pixels in each], bool)
+        left_out = data.stack.join([pixels.ignored for pixels in screened], bool)
     return _join_channels(found, data.stack, data.label_map(left_out, attributes=False))
 
 
@@ -94,7 +98,8 @@ def _join_channels(found: NDArray[Any], stack: Stack, mask: Any) -> Diagnosis:
     """One diagnosis of the whole array, from that of each signal."""
     masks = mask.data if hasattr(mask, "dims") else mask
     channels: list[Diagnosis] = []
-    for own in dict.fromkeys(found.flat):  # signals share one along whole axes, or not at all
+    # Signals share a diagnosis along whole axes or not at all, so slices select those that do.
+    for own in dict.fromkeys(found.flat):
         index = tuple(slice(i.min(), i.max() + 1) for i in np.argwhere(found == own).T)
         channels.append(replace(own, mask=masks.transpose(stack.order)[index]))
     whole = replace(channels[0], mask=mask, dispersion=min(own.dispersion for own in channels))

@@ -10,6 +10,8 @@ from pybernstop._checks import Floats, as_number, check_size
 from pybernstop.model.psf import MAX_PSF_PIXELS, resample_psf
 
 _SAMPLES = 12  # points in one Airy radius, before the light is summed over each pixel
+_STOKES_RATIO = 0.93  # a typical dye's excitation wavelength over its emission wavelength
+_WIDEST_CONE = 2.5  # the array's radius grows by at most this much for each unit of depth
 
 
 def microscope_psf(
@@ -38,8 +40,10 @@ def microscope_psf(
     ----------
     na
         The objective's numerical aperture.
-    wavelength, pixel_size
-        Of the emitted light, and of a pixel in the sample, in µm.
+    wavelength
+        That of the emitted light, in µm.
+    pixel_size
+        The width of a pixel in the sample, in µm.
     z_step
         The distance between planes, in µm. Without it the PSF is that of the focal plane.
     index
@@ -65,31 +69,35 @@ def microscope_psf(
     na = as_number("na", na, positive=True)
     wavelength = as_number("wavelength, in µm,", wavelength, positive=True, below=20)
     pixel_size = as_number("pixel_size", pixel_size, positive=True)
-    usual = 1.0 if na <= 0.95 else 1.333 if na < 1.25 else 1.518
-    index = as_number("index", usual if index is None else index, positive=True)
+    default_index = 1.0 if na <= 0.95 else 1.333 if na < 1.25 else 1.518
+    index = as_number("index", default_index if index is None else index, positive=True)
     if na >= index:
         raise ValueError(f"na must be below the immersion's index, but is {na} against {index}")
-    angle, airy = math.asin(na / index), 0.61 * wavelength / na
-    depth, radius = 0.0, (4 if pinhole is None else 2) * airy
-    if z_step is not None:  # out to the second dark point on the axis
+    angle = math.asin(na / index)
+    airy_radius = 0.61 * wavelength / na
+    radius = (4 if pinhole is None else 2) * airy_radius
+    depth = 0.0
+    if z_step is not None:  # the planes reach the second minimum of the intensity on the axis
         z_step = as_number("z_step", z_step, positive=True)
         depth = z_step * math.ceil(2 * wavelength / (index * (1 - math.cos(angle))) / z_step - 0.5)
     if pinhole is None:  # light out of focus fills a cone
-        radius += depth * min(math.tan(angle), 2.5)
+        radius += depth * min(math.tan(angle), _WIDEST_CONE)
     else:
         pinhole = as_number("pinhole, in Airy units,", pinhole, positive=True, below=8)
-        radius += airy * max(pinhole - 1, 0)
-    step = airy / _SAMPLES
-    planes, reach = round(depth / (z_step or 1)), math.ceil(radius / step)
-    hole = (pinhole or 0) * _SAMPLES  # the pinhole's radius, in steps
+        radius += airy_radius * max(pinhole - 1, 0)
+    step = airy_radius / _SAMPLES
+    planes = round(depth / (z_step or 1))  # on each side of the focus
+    reach = math.ceil(radius / step)
+    pinhole_radius = (pinhole or 0) * _SAMPLES  # in steps
     check_size("the psf", (2 * planes + 1, 2 * reach + 1, 2 * reach + 1), MAX_PSF_PIXELS)
     # The light is the same on both sides of the focus, so only one side is computed.
-    depths, radii = np.linspace(0, depth, planes + 1), step * _radii(reach + math.ceil(hole))
+    depths = np.linspace(0, depth, planes + 1)
+    radii = step * _radii(reach + math.ceil(pinhole_radius))
     psf = _focal_intensity(depths, radii, angle, wavelength / index)
     if pinhole is not None:
-        laser = 0.93 * wavelength if excitation is None else excitation
+        laser = _STOKES_RATIO * wavelength if excitation is None else excitation
         laser = as_number("excitation, in µm,", laser, positive=True, below=wavelength * 1.001)
-        opening = np.clip(hole + 0.5 - _radii(math.ceil(hole)), 0, 1)
+        opening = np.clip(pinhole_radius + 0.5 - _radii(math.ceil(pinhole_radius)), 0, 1)
         psf = fftconvolve(psf, opening[None], "valid", axes=(1, 2))
         psf *= _focal_intensity(depths, step * _radii(reach), angle, laser / index)
     elif excitation is not None:
@@ -107,13 +115,15 @@ def _focal_intensity(depths: Floats, radii: Floats, angle: float, wavelength: fl
     """|I₀|² + 2|I₁|² + |I₂|² for an aperture of this half `angle`, at the medium's `wavelength`."""
     from scipy import interpolate, special
 
-    k, farthest = 2 * math.pi / wavelength, float(radii.max())
+    k = 2 * math.pi / wavelength
+    farthest = float(radii.max())
     # The integrands' phase changes by at most so many radians, and each radian gets one node.
-    across, along = k * farthest * math.sin(angle), k * depths[-1] * (1 - math.cos(angle))
-    nodes, weights = special.roots_legendre(32 + math.ceil(across + along))
+    radial_phase = k * farthest * math.sin(angle)
+    axial_phase = k * depths[-1] * (1 - math.cos(angle))
+    nodes, weights = special.roots_legendre(32 + math.ceil(radial_phase + axial_phase))
     sine, cosine = np.sin(angle * (nodes + 1) / 2), np.cos(angle * (nodes + 1) / 2)
     waves = weights * np.sqrt(cosine) * sine * np.exp(1j * k * np.outer(depths, cosine))
-    rings = np.linspace(0, farthest, math.ceil(4 * across))
+    rings = np.linspace(0, farthest, math.ceil(4 * radial_phase))
     i0, i1, i2 = (
         np.abs(np.einsum("za,ra->zr", waves * factor, special.jv(m, k * np.outer(rings, sine))))
         ** 2

@@ -1,4 +1,4 @@
-"""The command that says what a file shows of its detector."""
+"""The command that reports the bad pixels and the noise of a file, and checks its PSF."""
 
 from __future__ import annotations
 
@@ -56,12 +56,12 @@ def diagnose(counts: Source, trials: float | Source | None, **options: Any) -> O
       pybernstop diagnose movie.tif --plot noise.png
       pybernstop diagnose frame.tif --psf bead.tif -o mask.tif
     """
-    found, pulses = read_counts_and_trials(counts, trials, lazy=True)
-    options["background"] = choose_background(found, options["background"])
-    psf, _ = take_psf(options, found)
-    options = with_noise(loaded(options, found)) | {"psf": psf}
-    options["axes"] = signal_axes(found, options["axes"], volume=wants_volume(psf, "auto"))
-    diagnosis = bs.diagnose(with_names(found), pulses, **options)
+    measurement, pulses = read_counts_and_trials(counts, trials, lazy=True)
+    options["background"] = choose_background(measurement, options["background"])
+    psf, _ = take_psf(options, measurement)
+    options = with_noise(loaded(options, measurement)) | {"psf": psf}
+    options["axes"] = signal_axes(measurement, options["axes"], volume=wants_volume(psf, "auto"))
+    diagnosis = bs.diagnose(with_names(measurement), pulses, **options)
     lines = [str(diagnosis)]
     if "noise" in diagnosis.options and not any(np.ndim(x) for _, x in diagnosis.noise.items()):
         flags = (f"--{name} {value:.6g}" for name, value in diagnosis.noise.items())
@@ -69,7 +69,7 @@ def diagnose(counts: Source, trials: float | Source | None, **options: Any) -> O
     return Outcome(
         diagnosis.summary(),
         "\n".join(lines),
-        lambda path: bs.write(path, diagnosis.mask.astype(np.uint8), like=found),
+        lambda path: bs.write(path, diagnosis.mask.astype(np.uint8), like=measurement),
         lambda axs: plots.plot_diagnosis(diagnosis, axs=axs),
         (1, 2),
     )

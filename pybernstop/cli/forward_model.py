@@ -27,17 +27,17 @@ _OPTICS = {
 
 
 def optics_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The parameters of `microscope_psf`, which `take_psf` takes out again."""
+    """Give a command an option for each of these parameters of `microscope_psf`."""
     for name, text in reversed(_OPTICS.items()):
         command = option(name, float, text)(command)
     return command
 
 
 def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]:
-    """The PSF that the `options` ask for, and a remark on how it was made."""
+    """Remove the PSF's entries from `options`, and give the PSF and a remark on its origin."""
     psf = options.pop("psf")
     optics = {name: value for name in _OPTICS if (value := options.pop(name)) is not None}
-    steps = _steps(counts)
+    steps = _steps_in_micrometres(counts)
     if optics:
         if psf is not None or not {"na", "wavelength"} <= set(optics):
             raise ValueError("a microscope's PSF needs --na and --wavelength, and no --psf")
@@ -52,10 +52,13 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
         return resample_psf(psf, [1, aspect, 1][-psf.ndim :]), remark
     if not isinstance(psf, Source):
         return psf, ""
-    found = psf.read()
-    values, own = found.values, _steps(found)
-    alike = [axis for axis in own.keys() & steps.keys() if own[axis][1] == steps[axis][1]]
-    factors = [own[a][0] / steps[a][0] if a in alike else 1 for a in found.calibration.axes]
+    psf_file = psf.read()
+    values = psf_file.values
+    psf_steps = _steps_in_micrometres(psf_file)
+    comparable = [a for a in psf_steps.keys() & steps.keys() if psf_steps[a][1] == steps[a][1]]
+    factors = [
+        psf_steps[a][0] / steps[a][0] if a in comparable else 1 for a in psf_file.calibration.axes
+    ]
     if np.allclose(factors, 1, 0.01):
         return values, ""
     if not 0.01 <= min(factors) <= max(factors) <= 10:
@@ -68,13 +71,13 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
     return resample_psf(psf, factors), "; PSF resampled to the image's pixels"
 
 
-def _steps(found: bs.Measurement) -> dict[str, tuple[float, str]]:
-    """The file's steps, with lengths in µm."""
+def _steps_in_micrometres(measurement: bs.Measurement) -> dict[str, tuple[float, str]]:
+    """The size and the unit of the step along each axis, with lengths converted to µm."""
     return {
         axis: (size * (known[0] / 1e-6), "µm")
         if (known := LENGTHS.get(unit_symbol(unit)))
         else (size, unit)
-        for axis, (size, unit) in found.calibration.steps.items()
+        for axis, (size, unit) in measurement.calibration.steps.items()
     }
 
 

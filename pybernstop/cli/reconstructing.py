@@ -43,8 +43,8 @@ from pybernstop.inputs.axes import default_axes, wants_volume
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_WITH_ERRORS = ("auto", "learned")
-_MODEL = ("exposure", "background", "psf", "boundary", "mask", "axes")
+_METHODS_WITH_ERRORS = ("auto", "learned")
+_PLOT_OPTIONS = ("exposure", "background", "psf", "boundary", "mask", "axes")
 
 
 @click.command(cls=Command, writes=SUFFIXES, each="counts")
@@ -104,51 +104,58 @@ def reconstruct(
       pybernstop reconstruct stack.tif --na 1.4 --wavelength 0.52 --pinhole 1 -o image.tif
       pybernstop reconstruct volume.tif --axes ZYX --method tv --weight 0.5 -o image.tif
     """
-    found, pulses = read_counts_and_trials(counts, trials, lazy=options["operator"] is None)
+    measurement, pulses = read_counts_and_trials(counts, trials, lazy=options["operator"] is None)
     if scheduler and options["operator"] is not None:
         raise ValueError("an operator cannot be shared out over a cluster: leave out --scheduler")
     if scheduler:
         da = import_extra("dask.array", "dask", "--scheduler")
-        found = replace(found, values=da.asarray(found.values))
-    options["background"] = choose_background(found, options["background"])
-    psf, remark = take_psf(options, found)
-    if not (same_grid := options["operator"] is None):
+        measurement = replace(measurement, values=da.asarray(measurement.values))
+    options["background"] = choose_background(measurement, options["background"])
+    psf, remark = take_psf(options, measurement)
+    same_grid = options["operator"] is None  # the image has the pixels of the counts
+    if not same_grid:
         options["operator"] = load_operator(options["operator"])
     unit = name_unit(pulses if options["exposure"] is None else None, options["photons"])
-    options = with_noise(loaded(options, found)) | {"psf": psf}
+    options = with_noise(loaded(options, measurement)) | {"psf": psf}
     if same_grid:
         volume = wants_volume(psf, options["method"])
-        options["axes"] = signal_axes(found, options["axes"], volume=volume)
-    if error is not None and not (psf is None and same_grid and options["method"] in _WITH_ERRORS):
+        options["axes"] = signal_axes(measurement, options["axes"], volume=volume)
+    if error is not None and not (
+        psf is None and same_grid and options["method"] in _METHODS_WITH_ERRORS
+    ):
         raise ValueError("--error needs the method auto or learned, and no --psf or --operator")
-    result = bs.reconstruct(with_names(found), pulses, progress=True, **options)
-    shape, lazy = result.image.shape, not isinstance(found.values, np.ndarray)
+    result = bs.reconstruct(with_names(measurement), pulses, progress=True, **options)
+    shape = result.image.shape
+    lazy = not isinstance(measurement.values, np.ndarray)
     output = click.get_current_context().meta[SETTINGS]["output"]
     paths = {name: path for name, path in (("image", output), ("error", error)) if path}
     if lazy:
-        result = compute_into(result, paths, found.calibration, scheduler, options["workers"])
+        result = compute_into(result, paths, measurement.calibration, scheduler, options["workers"])
     summary = {"shape": shape, "unit": unit, "axes": options["axes"]}
     text = f"Shape {shape}, in {unit}{remark}"
-    if found.background is not None and options["background"] is found.background:
-        text += f", less the file's background of {np.mean(found.background):.4g}"
-    if len(names := found.calibration.axes) == found.values.ndim > 2 and options["axes"]:
+    if measurement.background is not None and options["background"] is measurement.background:
+        text += f", less the file's background of {np.mean(measurement.background):.4g}"
+    if (
+        len(names := measurement.calibration.axes) == measurement.values.ndim > 2
+        and options["axes"]
+    ):
         text += f"; of the axes {names}, {''.join(names[i] for i in options['axes'])} make a signal"
 
     def save(_: Path) -> None:
         for name, path in paths.items():
-            if not (lazy and is_zarr(path)):  # those are written already
-                bs.write(path, getattr(result, name), like=found if same_grid else None)
+            if not (lazy and is_zarr(path)):  # `compute_into` has written those
+                bs.write(path, getattr(result, name), like=measurement if same_grid else None)
 
     def draw(axs: list[Axes]) -> None:
         if lazy:
             plane = (options["axes"] or default_axes(shape))[-2:]
-            shown = {"counts": found} | {name: bs.read(path) for name, path in paths.items()}
+            shown = {"counts": measurement} | {name: bs.read(path) for name, path in paths.items()}
             for ax, (name, image) in zip(axs, shown.items(), strict=True):
                 piece = np.asarray(central_piece(image.values, plane))
                 plots.plot_image(piece, ax=ax, title=f"{name}, in the middle")
         elif same_grid:
-            model = {name: options[name] for name in _MODEL}
-            plots.plot_reconstruction(result, with_names(found), pulses, axs=axs, **model)
+            model = {name: options[name] for name in _PLOT_OPTIONS}
+            plots.plot_reconstruction(result, with_names(measurement), pulses, axs=axs, **model)
         else:
             plots.plot_image(result.image, ax=axs[0], title="result", label=unit)
 

@@ -30,8 +30,8 @@ def compute_into(
 ) -> bs.Reconstruction:
     """Compute a lazy result in one pass, and give it without the maps that went into Zarr folders.
 
-    `paths` are the outputs, by the name of their map. Those that are Zarr folders are written chunk
-    by chunk, and `Command` puts them in place at the end of the run.
+    `paths` gives the output for "image" and for "error". A Zarr folder is written chunk by chunk
+    under another name, and `Command` moves it into place at the end of the run.
     """
     staged = click.get_current_context().meta[STAGED]
     maps: dict[str, Any] = {"error": None, "ignored": result.ignored.sum()}
@@ -64,7 +64,8 @@ def _compute_here(result: bs.Reconstruction, workers: int | None) -> bs.Reconstr
 
 
 def _compute_on_cluster(result: bs.Reconstruction, address: str) -> bs.Reconstruction:
-    distributed, image = import_extra("distributed", "dask", "--scheduler"), cast(Any, result.image)
+    distributed = import_extra("distributed", "dask", "--scheduler")
+    image = cast(Any, result.image)
     topic = f"pybernstop-{uuid4()}"
 
     def report(chunk: Any) -> Any:
@@ -79,7 +80,7 @@ def _compute_on_cluster(result: bs.Reconstruction, address: str) -> bs.Reconstru
         try:
             return replace(result, image=image.map_blocks(report, meta=image)).compute()
         except KeyboardInterrupt:
-            logging.getLogger("asyncio").disabled = True  # it would report each result awaited
+            logging.getLogger("asyncio").disabled = True  # it would log every pending task
             raise
         except (distributed.KilledWorker, distributed.CancelledError) as error:
             raise OSError(f"the cluster at {address} did not finish: {error}") from error

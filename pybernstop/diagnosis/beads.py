@@ -11,14 +11,16 @@ from pybernstop._checks import Floats, as_finite, as_shape, check_size
 from pybernstop.model.psf import MAX_PSF_PIXELS, measure_core
 
 _MOST_BEADS = 100  # more would take memory, and hardly lower the noise
+_WIDEST_BEAD = 1.2  # of the usual width; a wider spot is a pair of beads, or is saturated
+_REACH = 12  # of the default array, in σ from the centre
 
 
 def psf_from_beads(stack: ArrayLike, *, shape: Sequence[int] | None = None) -> Floats:
     """The PSF that an image or a stack of sub-resolution beads shows, for `reconstruct`.
 
-    The level floor of the camera and the background is subtracted. Each bead is centred to a
-    fraction of a pixel and scaled to the same brightness, and the PSF is their median. Where its
-    wings are lost in the noise, it is 0.
+    The floor, which is the camera's offset plus any uniform background, is subtracted. Each bead is
+    centred to a fraction of a pixel and scaled to the same brightness, and the PSF is their median.
+    It is 0 where its wings are below the noise.
 
     Beads are left out if they touch the edge, have under a fifth of the brightest one's height, or
     are a fifth wider than most, as pairs and saturated beads are. The size of the beads themselves
@@ -29,7 +31,7 @@ def psf_from_beads(stack: ArrayLike, *, shape: Sequence[int] | None = None) -> F
     stack
         (Y, X) or (Z, Y, X), with the same pixel size as the data. Most of it must be background.
     shape
-        Of the result. By default it reaches 12 σ from the centre, if the stack is that large.
+        That of the PSF. By default it reaches 12 σ from the centre, if the stack is that large.
 
     Returns
     -------
@@ -49,12 +51,12 @@ def psf_from_beads(stack: ArrayLike, *, shape: Sequence[int] | None = None) -> F
     values: Floats = as_finite("stack", stack)
     if values.ndim not in (2, 3) or (shape is not None and len(shape) != values.ndim):
         raise ValueError("stack must have the axes (Y, X) or (Z, Y, X), and shape the same ones")
-    values = subtract_floor(values)
+    values = _subtract_floor(values)
     centres, widths, heights = _find_beads(values)
-    usual = np.median(widths, axis=0)
-    excess = (widths / usual).max(axis=1)
-    single = np.flatnonzero(excess < 1.2 * excess.min())[:_MOST_BEADS]
-    reach = np.minimum(np.ceil(12 * usual).astype(int), (np.array(values.shape) - 1) // 2)
+    usual_width = np.median(widths, axis=0)
+    relative_widths = (widths / usual_width).max(axis=1)
+    single = np.flatnonzero(relative_widths < _WIDEST_BEAD * relative_widths.min())[:_MOST_BEADS]
+    reach = np.minimum(np.ceil(_REACH * usual_width).astype(int), (np.array(values.shape) - 1) // 2)
     sides = as_shape((2 * reach + 1).tolist() if shape is None else shape)
     check_size("the psf", sides, MAX_PSF_PIXELS)
     spline = ndimage.spline_filter(values)
@@ -66,26 +68,26 @@ def centre_bead(bead: Floats) -> Floats:
     """The raw image of one `bead` as a PSF of the same shape: centred, and without its floor."""
     from scipy.ndimage import spline_filter
 
-    values = subtract_floor(bead)
+    values = _subtract_floor(bead)
     centre, _ = measure_core(_remove_noise(values))
     return _remove_noise(_cut_out(spline_filter(values), centre, bead.shape, 0))
 
 
-def subtract_floor(values: Floats) -> Floats:
+def _subtract_floor(values: Floats) -> Floats:
     """The values less the median of each plane, after a little smoothing.
 
-    A camera's offset drifts from plane to plane, but by less than its noise. What a plane has
-    beyond that is light from out of focus, and stays.
+    A camera's offset drifts from plane to plane, but by less than its noise. A larger rise
+    in a plane's median is light from out of focus, and is not subtracted.
     """
     from scipy.ndimage import uniform_filter
 
     plane = (-2, -1)[-values.ndim :]
     smooth = uniform_filter(values, 5, axes=plane)
     levels = np.median(smooth, plane, keepdims=True)
-    return np.asarray(values - np.minimum(levels, levels.min() + _noise_level(values - levels)))
+    return np.asarray(values - np.minimum(levels, levels.min() + _measure_noise(values - levels)))
 
 
-def _noise_level(values: Floats) -> float:
+def _measure_noise(values: Floats) -> float:
     """The standard deviation of noise about 0, from the negative values, where no bead is."""
     return float(np.sqrt(np.sum(np.minimum(values, 0) ** 2) / max(np.sum(values < 0), 1)))
 
@@ -95,18 +97,19 @@ def _find_beads(values: Floats) -> tuple[Floats, Floats, Floats]:
     from scipy import ndimage
 
     smooth = ndimage.uniform_filter(values, 3)
-    spots = ndimage.uniform_filter(
-        ndimage.grey_opening(values, (2,) * values.ndim), 3
-    )  # without hot pixels
-    labels, _ = ndimage.label(spots > max(spots.max() / 5, 6 * _noise_level(smooth)))
+    without_hot_pixels = ndimage.grey_opening(values, (2,) * values.ndim)
+    spots = ndimage.uniform_filter(without_hot_pixels, 3)
+    # A bead has at least a fifth of the brightest one's height, and six times the noise.
+    labels, _ = ndimage.label(spots > max(spots.max() / 5, 6 * _measure_noise(smooth)))
     boxes = [[(side.start, side.stop) for side in box] for box in ndimage.find_objects(labels)]
     first, last = np.reshape(boxes, (-1, values.ndim, 2)).transpose(2, 0, 1)
-    whole = np.all((first > 0) & (last < values.shape), axis=1)
-    if not whole.any():
+    inside = np.all((first > 0) & (last < values.shape), axis=1)
+    if not inside.any():
         raise ValueError("stack shows no bead that stands out of the noise, away from its edges")
     # All are measured in windows of one size, so that a close neighbour makes a bead seem wide.
-    reach, found = np.median(last - first, axis=0).astype(int), []
-    for middle in (first + last)[whole] // 2:
+    reach = np.median(last - first, axis=0).astype(int)
+    found = []
+    for middle in (first + last)[inside] // 2:
         corner = np.maximum(middle - reach, 0)
         window = smooth[tuple(map(slice, corner, middle + reach + 1))]
         centre, width = measure_core(window)
@@ -132,11 +135,11 @@ def _remove_noise(bead: Floats) -> Floats:
     from scipy.ndimage import label, uniform_filter
 
     fine = uniform_filter(bead, 3)
-    bright = fine > 3 * _noise_level(fine)
+    threshold = 3 * _measure_noise(fine)
+    bright = fine > threshold
     wings = uniform_filter(bead * ~bright, 7)
-    light = np.where(
-        bright, bead, wings * (wings > 3 * _noise_level(fine) * (3 / 7) ** (bead.ndim / 2))
-    )
+    wing_threshold = threshold * (3 / 7) ** (bead.ndim / 2)  # the wider mean has less noise
+    light = np.where(bright, bead, wings * (wings > wing_threshold))
     parts, _ = label(bright | (light > 0))
     light = np.maximum(light, 0) * (parts == parts.flat[fine.argmax()])
     return np.asarray(light / light.sum())

@@ -1,4 +1,4 @@
-"""Describing a detector on request: its noise and its defects."""
+"""`fit_noise` and `find_defects`, which calibrate a detector from its frames."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from pybernstop.inputs.preparation import Axes, prepare
 from pybernstop.model.smoothing import box_mean
 
 _MOST_FRAMES, _MOST_VALUES = 64, 2**22  # enough for a gain to well under 1%
+_PAIRS_PER_BIN = 200  # these give a bin's variance to about 10%
 
 
 def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = None) -> Noise:
@@ -27,7 +28,7 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
 
     It is the straight line through the variance at each brightness, so the scene should have both
     dim and bright parts. Repeated frames are compared pixel by pixel, allowing for bleaching and
-    flicker. One frame is judged by its finest detail, so rough texture makes the gain too high.
+    flicker. In one frame the finest detail is valid_frames for noise, so texture makes the gain too high.
     Unlike `diagnose`, it fits a line even to values that could be counts.
 
     A line has two parameters, and only dark frames tell offset from read noise. The `offset` found
@@ -36,7 +37,8 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
     Parameters
     ----------
     frames
-        One signal, or a stack of repeated measurements of it. Flags and bad lines are left out.
+        One signal, or a stack of repeated measurements of it. Flagged pixels and bad lines are
+        left out.
     mask, axes
         As for `reconstruct`.
 
@@ -61,9 +63,8 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
         index = *np.unravel_index(range(count), stack.outer), *[np.s_[::step]] * len(stack.shape)
         sample = leave_out_defects(signals.part(index), None, image=len(stack.shape) > 1)
         mean, variance, error = _compare_repeats(sample.counts.astype(float), ~sample.ignored)
-        noise = (
-            fit_line(mean, variance, error, (noise or COUNTS).correlation)[0] if mean.size else None
-        )
+        correlation = (noise or COUNTS).correlation
+        noise = fit_line(mean, variance, error, correlation)[0] if mean.size else None
     if noise is None:
         raise ValueError("frames show no noise to fit: they are constant, identical or too small")
     return noise
@@ -100,23 +101,23 @@ def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
     """
     data = prepare(frames, axes)
     signals, stack = data.pixels(), data.stack
-    total, taken = np.zeros((2, *stack.shape))
+    total, valid_frames = np.zeros((2, *stack.shape))
     brightest = np.full(stack.shape, -math.inf)
     for index in np.ndindex(stack.outer):
         frame = leave_out_defects(signals.part(index), COUNTS)
         np.add(total, frame.counts, out=total, where=~frame.ignored)
         np.maximum(brightest, frame.counts, out=brightest, where=~frame.ignored)
-        taken += ~frame.ignored
-    flagged = taken <= stack.count / 2
-    if stack.count > 2:  # a cosmic ray strikes one frame
-        total, taken = total - np.where(flagged, 0, brightest), taken - 1
-    total *= taken.max() / np.maximum(taken, 1)
+        valid_frames += ~frame.ignored
+    flagged = valid_frames <= stack.count / 2
+    if stack.count > 2:  # each pixel's brightest frame is dropped, as it may hold a cosmic ray
+        total -= np.where(flagged, 0, brightest)
+        valid_frames -= 1
+    total *= valid_frames.max() / np.maximum(valid_frames, 1)
     pixels = as_pixels(total, mask=flagged)
     # Where nearly all values are equal, the only variance to be fitted is the defects' own.
     varies = np.mean(np.diff(total.ravel(), append=0) != 0) > 0.1
-    noise = (
-        _fit_blocks(pixels, Stack(stack.shape, range(total.ndim))) if varies else None
-    ) or COUNTS
+    fitted = _fit_blocks(pixels, Stack(stack.shape, range(total.ndim))) if varies else None
+    noise = fitted or COUNTS
     if not (pixels := leave_out_defects(pixels, noise)).ignored.all():
         model = build_model(pixels, Options(method="tv", noise=noise))
         pixels = leave_out_sharp(pixels, model.likelihood, None)
@@ -124,7 +125,7 @@ def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
 
 
 def _fit_blocks(signals: Pixels, stack: Stack) -> Noise | None:
-    """The line through the spectra of a sample of blocks, if any of them vary."""
+    """The noise from the finest detail in a sample of small blocks; None if none of them vary."""
     cuts = plan_sample(stack, tuple(map(slice, stack.outer)), Options())
     runs = [leave_out_defects(Pixels(*map(cut, signals)), None) for cut in cuts]
     if (curve := measure_curve(runs, stack.count > 1)) is None:
@@ -136,7 +137,8 @@ def _fit_blocks(signals: Pixels, stack: Stack) -> Noise | None:
 def _compare_repeats(values: Floats, seen: Booleans) -> Floats:
     """The mean, the variance and its relative error in each bin, from successive frames."""
     usable = seen[1:] & seen[:-1]
-    changes, means = np.diff(values, axis=0)[usable], (values[1:] + values[:-1]) / 2
+    changes = np.diff(values, axis=0)[usable]
+    means = (values[1:] + values[:-1]) / 2
     if not changes.any():
         return np.zeros((3, 0))
     # Pairs that were sorted by their own means would be sorted by their noise too, which biases the
@@ -147,13 +149,18 @@ def _compare_repeats(values: Floats, seen: Booleans) -> Floats:
     sample = table[:, :: changes.size // 2**16 | 1]
     sample = np.minimum(sample, np.quantile(sample, 0.99, axis=1, keepdims=True))  # no hot pixels
     moments = np.cov(sample, bias=True)
-    guide = np.linalg.lstsq(moments[:-1, :-1], moments[:-1, -1])[0] @ table[:-1]
-    bins, pairs = sort_into_bins(guide, changes.size // 200), np.nonzero(usable)[0]
+    predicted = np.linalg.lstsq(moments[:-1, :-1], moments[:-1, -1])[0] @ table[:-1]
+    bins = sort_into_bins(predicted, changes.size // _PAIRS_PER_BIN)
+    # A change far beyond nearly all the others of its bin is a cosmic ray.
     limits = [np.quantile(changes[bins == i] ** 2, 0.995) for i in range(bins.max() + 1)]
-    kept = changes**2 <= 30 * np.take(limits, bins)  # not a cosmic ray
-    groups, changes, bins = (pairs * len(limits) + bins)[kept], changes[kept], bins[kept]
-    number = np.bincount(groups)[groups]
-    changes -= np.bincount(groups, changes)[groups] / number * (number > 50)  # flicker
-    sums = np.array([np.bincount(bins, x) for x in (table[-1, kept], changes**2 / 2, bins >= 0)])
-    curve = np.array([sums[0], sums[1], np.sqrt(3 * sums[2])]) / sums[2]
-    return np.asarray(curve[:, curve[1] > 1e-20 * curve[0] ** 2])
+    kept = changes**2 <= 30 * np.take(limits, bins)
+    changes, bins = changes[kept], bins[kept]
+    # The mean change of a bin between two frames is flicker, if it has enough pixels to show that.
+    groups = np.nonzero(usable)[0][kept] * len(limits) + bins
+    sizes = np.bincount(groups)[groups]
+    changes -= np.bincount(groups, changes)[groups] / sizes * (sizes > 50)
+    pairs = np.bincount(bins)
+    mean = np.bincount(bins, table[-1, kept]) / pairs
+    variance = np.bincount(bins, changes**2 / 2) / pairs
+    error = np.sqrt(3 * pairs) / pairs  # 3 and not 2, because successive pairs share a frame
+    return np.array([mean, variance, error])[:, variance > 1e-20 * mean**2]

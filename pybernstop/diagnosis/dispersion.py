@@ -25,12 +25,15 @@ from pybernstop.solvers.penalties import L1
 from pybernstop.solvers.problem import Problem
 from pybernstop.solvers.solve import solve
 
-_LEAST = 0.01
-_MOST_WINDOWS = 2**18
-_OVERLAP = {2: 3 / 2, 3: 70 / 36}  # by which windows that share pixels add to the error's variance
+_LEAST_R = 0.01  # smaller estimates are raised to this
+_MOST_WINDOWS = 2**18  # more would take time, and hardly improve the estimate
+# Windows that share pixels raise the variance of the estimate by this factor, by their length.
+_OVERLAP = {2: 3 / 2, 3: 70 / 36}
 _OUTLIER = 4.0  # deviance residuals beyond this mark a window as holding an edge or a source
-_BEND = 3e-5  # in a bright image, a 1/r this small could be the scene's own curvature
-_LEAK = 0.15  # a PSF that lets less than this share of pixel-scale texture through hides it
+_CURVATURE = 3e-5  # in a bright image, a 1/r this small could be the scene's own curvature
+# Under a PSF that passes more than this fraction of the scene's pixel-scale texture, that texture
+# cannot be told from dispersion.
+_MOST_TEXTURE = 0.15
 
 
 def fit_dispersion(
@@ -46,7 +49,7 @@ def fit_dispersion(
     image is taken to be smooth within 3×3 pixels, except at edges and isolated sources, which are
     left out. Texture at the scale of a pixel cannot be told from dispersion in one image.
 
-    An excess of variance that could be chance fades smoothly to none. If the counts are too few to
+    Excess variance within three standard errors of zero is ignored. If the counts are too few to
     show even r = 1, a warning says so, and if none of them can be compared, an error does.
 
     Parameters
@@ -55,6 +58,11 @@ def fit_dispersion(
         One signal, or a stack of repeated measurements of it.
     exposure, mask, axes
         As for `reconstruct`.
+
+    Returns
+    -------
+    float
+        r, which `reconstruct` takes as its `dispersion`. It is at least 0.01.
 
     Examples
     --------
@@ -65,14 +73,13 @@ def fit_dispersion(
     inf
     """
     data = prepare(counts, axes, exposure=exposure, mask=mask)
-    (detections, gain, *_), stack = data.pixels(), data.stack
-    require_counts(detections)
-    if np.unique(detections[gain > 0]).size == 1:
+    pixels, stack = data.pixels(), data.stack
+    require_counts(pixels.counts)
+    if np.unique(pixels.counts[pixels.exposure > 0]).size == 1:
         return math.inf
-    if stack.count > 1:
-        found = _from_frames(detections.reshape(stack.count, -1), gain.reshape(stack.count, -1))
-    else:
-        found = _from_neighbours(detections.reshape(stack.shape), gain.reshape(stack.shape))
+    compare = _compare_frames if stack.count > 1 else _compare_neighbours
+    shape = (stack.count, -1) if stack.count > 1 else stack.shape
+    found = compare(pixels.counts.reshape(shape), pixels.exposure.reshape(shape))
     if found is None:
         raise ValueError(
             "cannot tell the dispersion: no unmasked neighbours, or frames of a pixel, "
@@ -87,21 +94,23 @@ def fit_dispersion(
 def identify_dispersion(
     likelihood: Likelihood, operator: Operator, rng: np.random.Generator
 ) -> float:
-    """r, as far as `operator` separates it from the scene; otherwise infinity."""
+    """r, if the `operator` lets dispersion be told from the scene's texture; otherwise infinity."""
+    if not likelihood.counts.any():
+        return math.inf
     if operator.psf is None:
-        return _from_refitting(likelihood, operator, rng) if likelihood.counts.any() else math.inf
+        return _match_simulated_misfit(likelihood, operator, rng)
     texture = operator.psf
     for axis in np.flatnonzero(np.greater_equal(operator.shape, 3)):
         texture = np.diff(np.diff(texture, 1, axis, 0, 0), 1, axis, 0, 0) / math.sqrt(6)
-    if np.sum(texture**2) > _LEAK * np.sum(operator.psf**2) or not likelihood.counts.any():
+    if np.sum(texture**2) > _MOST_TEXTURE * np.sum(operator.psf**2):
         return math.inf
-    found = _from_neighbours(likelihood.counts, likelihood.mean(np.array(likelihood.typical)))
-    # Hot pixels on black give the least dispersion.
-    return found[0] if found and found[0] > _LEAST else math.inf
+    found = _compare_neighbours(likelihood.counts, likelihood.mean(np.array(likelihood.typical)))
+    # An estimate at the lower limit comes from hot pixels on a dark field, and not from dispersion.
+    return found[0] if found and found[0] > _LEAST_R else math.inf
 
 
-def _from_frames(counts: Floats, exposure: Floats) -> tuple[float, float] | None:
-    """From successive values of each pixel. Frames are rows, and may differ in brightness."""
+def _compare_frames(counts: Floats, exposure: Floats) -> tuple[float, float] | None:
+    """`_fit_windows` on pairs of successive frames, which are rows and may differ in brightness."""
     step = -(-counts.size // (4 * _MOST_WINDOWS))
     counts, exposure = counts[:, ::step], exposure[:, ::step]
     totals = counts.sum(axis=0, dtype=float)
@@ -109,43 +118,43 @@ def _from_frames(counts: Floats, exposure: Floats) -> tuple[float, float] | None
         weights = np.minimum(np.quantile(totals[totals > 0], 0.9) / np.maximum(totals, 1), 1)
         rates = weights * totals / np.maximum(exposure.sum(axis=0), TINY)
         exposure = exposure * (counts @ weights / np.maximum(exposure @ rates, TINY))[:, None]
-    return _from_windows(counts, exposure, [2, 1])
+    return _fit_windows(counts, exposure, [2, 1])
 
 
-def _from_neighbours(counts: Floats, expected: Floats) -> tuple[float, float] | None:
-    """From windows of three pixels a side or, if a mask leaves none whole, of three in a line."""
+def _compare_neighbours(counts: Floats, expected: Floats) -> tuple[float, float] | None:
+    """`_fit_windows` on 3 pixels a side or, if a mask leaves no such window, on 3 in a line."""
     sides = np.where(np.greater_equal(counts.shape, 3), 3, 1)
     windows = sides, *np.where(np.eye(counts.ndim)[::-1], sides, 1)
-    return next(filter(None, (_from_windows(counts, expected, w.tolist()) for w in windows)), None)
+    return next(filter(None, (_fit_windows(counts, expected, w.tolist()) for w in windows)), None)
 
 
-def _from_windows(
-    counts: Floats, expected: Floats, window: list[int]
-) -> tuple[float, float] | None:
+def _fit_windows(counts: Floats, expected: Floats, window: list[int]) -> tuple[float, float] | None:
     """r, and the largest r that could have been detected; None if no counts can be compared.
 
-    Both come from the highest difference in windows whose means are in proportion to `expected`.
+    The contrast is the difference of highest order that fits in the `window`. Within a window, the
+    means are taken to be in proportion to `expected`.
     """
     size = math.prod(window)
     contrast = outer([np.diff(np.eye(n), n - 1)[:, 0] for n in window]).ravel()
     step = math.ceil((counts.size / _MOST_WINDOWS) ** (1 / max(window.count(3), 1)))
     every = tuple(slice(None, None, step if n > 1 else 1) for n in window)
     views = (np.lib.stride_tricks.sliding_window_view(a, window)[every] for a in (counts, expected))
-    members, shares = (view.reshape(-1, size).astype(float) for view in views)
-    used = (members.sum(axis=1) > 1) & (shares.min(axis=1) > 0)
+    members, relative_means = (view.reshape(-1, size).astype(float) for view in views)
+    used = (members.sum(axis=1) > 1) & (relative_means.min(axis=1) > 0)
     if size == 1 or not used.any():
         return None
-    members, shares = members[used], shares[used]
+    members, relative_means = members[used], relative_means[used]
     totals = members.sum(axis=1)
-    means = shares * (totals / shares.sum(axis=1))[:, None]
+    means = relative_means * (totals / relative_means.sum(axis=1))[:, None]
     ratios = (((members - means) / np.sqrt(means)) @ contrast) ** 2 / np.sum(np.square(contrast))
 
-    # Start from Poisson and widen, to find the least dispersion that explains the smooth windows.
+    # Which windows are outliers depends on ρ. So ρ starts at 0, and is raised until the windows
+    # that are not outliers give no higher estimate.
     columns = np.stack([np.argmin(members / means, 1), np.argmax(members / means, 1)], axis=1)
     extremes, their_means = (np.take_along_axis(x, columns, 1) for x in (members, means))
     allowed = correlation = error = 0.0
     for _ in range(60):
-        deviance = count_deviance(extremes, their_means, _dispersion(allowed, size))
+        deviance = count_deviance(extremes, their_means, _r_from_correlation(allowed, size))
         if (smooth := deviance.max(axis=1) < _OUTLIER**2).mean() < 0.2:
             correlation = allowed = max(2 * allowed, 1 / float(np.median(totals)))
             continue
@@ -154,42 +163,48 @@ def _from_windows(
         weights = pairs / (1 + pairs * correlation) ** 2
         correlation = float(np.clip(weights @ (ratios[smooth] - 1) / (weights @ pairs), 0, 1))
         overlap = math.prod(_OVERLAP[n] for n in window if n > step)
-        error = max(math.sqrt(2 * overlap * weights @ weights) / (weights @ pairs), _BEND / size)
+        error = max(
+            math.sqrt(2 * overlap * weights @ weights) / (weights @ pairs), _CURVATURE / size
+        )
         if correlation <= 1.02 * allowed:
             break
         allowed = correlation
-    return _dispersion(_beyond_chance(correlation, error), size), _dispersion(3 * error, size)
+    return _r_from_correlation(_shrink_excess(correlation, error), size), _r_from_correlation(
+        3 * error, size
+    )
 
 
-def _dispersion(correlation: float, members: int) -> float:
+def _r_from_correlation(correlation: float, members: int) -> float:
     """The r that gives this ρ among so many `members`."""
-    return max((1 / correlation - 1) / members, _LEAST) if correlation else math.inf
+    return max((1 / correlation - 1) / members, _LEAST_R) if correlation else math.inf
 
 
-def _beyond_chance(excess: float, error: float) -> float:
-    """0 up to three standard errors, and within 2% of `excess` from six."""
+def _shrink_excess(excess: float, error: float) -> float:
+    """The `excess`, shrunk smoothly: to 0 below three standard errors, and by under 2% from six."""
     return excess * (1 - (3 * error / excess) ** 6) if excess > 3 * error else 0.0
 
 
-def _from_refitting(data: Likelihood, operator: Operator, rng: np.random.Generator) -> float:
-    """The r whose simulated counts are as hard for any image to fit as the real ones are."""
+def _match_simulated_misfit(
+    data: Likelihood, operator: Operator, rng: np.random.Generator
+) -> float:
+    """The r at which the best image misfits simulated counts as much as it does the real ones."""
 
-    def best_fit(likelihood: Likelihood) -> tuple[Floats, float]:
+    def fit_image(likelihood: Likelihood) -> tuple[Floats, float]:
         problem = Problem(likelihood, operator, L1(operator.shape), 0.0)
         signal = problem.signal(solve(problem, Control(1e-3, 400)).image).reshape(data.counts.shape)
         return signal, 2 * likelihood.misfit(signal)
 
-    def simulated(dispersion: float) -> float:
+    def simulate_misfit(dispersion: float) -> float:
         drawn = draw_counts(data.mean(signal), dispersion, rng)
-        return best_fit(replace(data, counts=1.0 * drawn))[1]
+        return fit_image(replace(data, counts=1.0 * drawn))[1]
 
-    signal, observed = best_fit(data)
-    poisson = simulated(math.inf)
-    if not (excess := _beyond_chance(observed - poisson, 2 * math.sqrt(poisson + 10))):
+    signal, observed = fit_image(data)
+    poisson = simulate_misfit(math.inf)
+    if not (excess := _shrink_excess(observed - poisson, 2 * math.sqrt(poisson + 10))):
         return math.inf
     means = data.mean(signal)
     dispersion = float(np.mean(means[means > 0])) * (poisson + 10) / excess
     for _ in range(4):
-        ratio = (simulated(dispersion) - poisson) / excess
-        dispersion = max(dispersion * min(max(ratio, 0.2), 5), _LEAST)
+        ratio = (simulate_misfit(dispersion) - poisson) / excess
+        dispersion = max(dispersion * min(max(ratio, 0.2), 5), _LEAST_R)
     return dispersion

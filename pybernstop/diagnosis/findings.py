@@ -16,7 +16,7 @@ from pybernstop.inputs.noise import COUNTS, Noise
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
-    """What a data set shows of its detector and its PSF. Printing it says why.
+    """The bad pixels, the noise model and the PSF of a data set. Print it to see the evidence.
 
     Attributes
     ----------
@@ -70,7 +70,18 @@ class Diagnosis:
         )
 
     def summary(self) -> dict[str, Any]:
-        """The findings and the number of masked pixels, fit for JSON: infinity is ``"inf"``."""
+        """The findings and the number of masked pixels, as values that JSON can hold.
+
+        Returns
+        -------
+        dict
+            With the fields that are not arrays, and ``"ignored"``. Infinity is ``"inf"``.
+
+        Examples
+        --------
+        >>> Diagnosis().summary()["dispersion"]
+        'inf'
+        """
         names = "noise", "dispersion", "psf_change", "alternative", "reason"
         facts = {name: getattr(self, name) for name in names} | {"ignored": int(self.mask.sum())}
         return dict(plain(facts | {"channels": [own.summary() for own in self.channels]}))
@@ -78,9 +89,9 @@ class Diagnosis:
     def __str__(self) -> str:
         if self.channels:
             return "\n".join(f"Channel {i}. {own}" for i, own in enumerate(self.channels))
-        law = "that of photon counts" if self.noise == COUNTS else self.noise
-        spread = f", with dispersion {self.dispersion:.3g}" * (self.dispersion < math.inf)
-        lines = [f"Noise: {law}{spread}.", self.reason, self.doubt]
+        noise = "that of photon counts" if self.noise == COUNTS else self.noise
+        dispersion = f", with dispersion {self.dispersion:.3g}" * (self.dispersion < math.inf)
+        lines = [f"Noise: {noise}{dispersion}.", self.reason, self.doubt]
         lines.append(f"Pixels left out: {int(self.mask.sum()):,} of {self.mask.size:,}.")
         if self.psf is not None:
             lines.append(f"The PSF was {self.psf_change or 'left as it is'}.")

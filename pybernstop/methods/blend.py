@@ -18,10 +18,11 @@ _NEGLIGIBLE = 0.03  # a smaller fraction gains under 0.02 dB, which is not worth
 def choose_blend(
     candidates: Sequence[Estimator], model: Model, rng: np.random.Generator, control: Control
 ) -> Choice:
-    """Each candidate's own best weight, and its fraction of the image."""
+    """Each candidate's best regularisation weight, and its fraction of the mixture."""
     if not model.likelihood.counts.any():
         return Choice({candidates[0].name: 0.0}, {candidates[0].name: 1.0})
-    folds, weights, residuals = make_folds(model, rng), {}, []
+    folds = make_folds(model, rng)
+    weights, residuals = {}, []
     for candidate in candidates:
         weight, images = tune_weight(candidate, folds, control)
         weights[candidate.name] = weight / model.unit**candidate.degree
@@ -34,12 +35,14 @@ def fit_blend(
     candidates: Sequence[Estimator], model: Model, choice: Choice, control: Control
 ) -> Fit:
     """The mixture of the `candidates` that was chosen."""
-    image, iterations, residual = np.zeros(model.operator.shape), 0, 0.0
+    image = np.zeros(model.operator.shape)
+    iterations, residual = 0, 0.0
     for candidate in candidates:
         if fraction := choice.mixture.get(candidate.name):
             part = fit_at_weight(candidate, model, choice.weights[candidate.name], control)
             image += fraction * part.image
-            iterations, residual = iterations + part.iterations, max(residual, part.residual)
+            iterations += part.iterations
+            residual = max(residual, part.residual)
     return Fit(image, iterations, residual)
 
 
@@ -52,9 +55,12 @@ def _fit_fractions(residuals: Floats) -> Floats:
     """
     from scipy.optimize import nnls
 
-    count, common = len(residuals), residuals.mean(axis=0)  # mostly the held-out counts' noise
-    equal, rows = np.full(count, 1 / count), residuals - common
-    gram, slope = np.einsum("ik,jk", rows, rows), np.einsum("ik,k", rows, common)
+    count = len(residuals)
+    common = residuals.mean(axis=0)  # mostly the held-out counts' noise
+    rows = residuals - common
+    gram = np.einsum("ik,jk", rows, rows)
+    slope = np.einsum("ik,k", rows, common)
+    equal = np.full(count, 1 / count)
     if (scale := np.trace(gram)) == 0:
         return equal
     noise = np.einsum("ik,k", rows**2, common**2) / np.maximum(np.diag(gram), 1e-12 * scale)

@@ -22,22 +22,24 @@ def estimate_flux(
 ) -> Fit:
     """The flux and its variance, given binomial `data` and a function that estimates their p.
 
-    The pattern of an uneven `exposure` would be taken for part of the scene. So at a rough flux it
-    is put into the trials, and what is denoised is the probability at the mean exposure.
+    The pattern of an uneven `exposure` would be taken for part of the scene. So each pixel's
+    trials are scaled by its p over the p at the mean exposure, both from a rough flux. What is then
+    denoised is the probability at the mean exposure.
     """
-    seen, ratio = data.exposure > 0, np.ones(1)
-    usual = float(exposure[seen].mean()) if seen.any() else 1.0
-    exposure = np.where(seen, exposure, usual)
-    if np.ptp(exposure) > 1e-9 * usual:
-        photons = _count_photons(*posterior(data, workers, axis=0), data)
+    seen = data.exposure > 0
+    mean_exposure = float(exposure[seen].mean()) if seen.any() else 1.0
+    exposure = np.where(seen, exposure, mean_exposure)
+    ratio = np.ones(1)
+    if np.ptp(exposure) > 1e-9 * mean_exposure:
+        photons = _photons_per_trial(*posterior(data, workers, axis=0), data)
         rough = np.maximum(box_mean(photons, 3), 1e-12) / box_mean(exposure, 3)
-        ratio = np.expm1(-exposure * rough) / np.expm1(-usual * rough)
+        ratio = np.expm1(-exposure * rough) / np.expm1(-mean_exposure * rough)
         factor = data.background + (1 - data.background) * ratio
         data = Binomial(data.counts, data.exposure * factor, data.background / factor)
     fit = denoise(data)
     assert fit.variance is not None
     variance = fit.variance * ratio**2
-    photons = _count_photons(fit.image * ratio, variance, data)
+    photons = _photons_per_trial(fit.image * ratio, variance, data)
     return fit._replace(
         image=photons / exposure, variance=variance * (np.exp(photons) / exposure) ** 2
     )
@@ -46,7 +48,7 @@ def estimate_flux(
 def linearise_in_flux(data: Likelihood, exposure: Floats, flux: Floats) -> Likelihood:
     """The same detections as Poisson counts whose mean is linear in the flux, for deconvolution.
 
-    Their exposure is the time for which a pixel still waits for its photon, at a denoised `flux`.
+    Their exposure is the mean time in each trial before its first photon, at a denoised `flux`.
     """
     from scipy.special import exprel
 
@@ -55,7 +57,7 @@ def linearise_in_flux(data: Likelihood, exposure: Floats, flux: Floats) -> Likel
     )
 
 
-def _count_photons(chance: Floats, variance: Floats, data: Likelihood) -> Floats:
-    """−log(1 − chance), the mean photons of a trial. It stays finite where every trial detects."""
-    least = np.sqrt(variance) / 2 + 0.5 / (1 + data.exposure.sum())
-    return np.asarray(-np.log1p(-np.clip(1 - least, 0, chance)))
+def _photons_per_trial(probability: Floats, variance: Floats, data: Likelihood) -> Floats:
+    """−log(1 − probability), which is kept finite where every trial has a detection."""
+    least_miss = np.sqrt(variance) / 2 + 0.5 / (1 + data.exposure.sum())  # bounds 1 − probability
+    return np.asarray(-np.log1p(-np.clip(1 - least_miss, 0, probability)))

@@ -11,9 +11,10 @@ from pybernstop.model.likelihoods import TINY, Likelihood, NegativeBinomial
 from pybernstop.model.registration import find_shift, is_clear, move
 
 _GROUP = 16  # frames that are registered together, against the sum of as many before them
-_REACH = 32  # pixels, or a quarter of a small frame, around the predicted shift
-_EXPLAINED = 0.4  # the least part of the change between frames that motion must account for
-_BLUR = 1.5  # pixels, before frames are compared
+_REACH = 32  # pixels; the search extends so far from the predicted shift, or a quarter of a frame
+_EXPLAINED = 0.4  # the least fraction of the change between frames that motion must account for
+_BLUR = 1.5  # pixels; the σ of a Gaussian that smooths frames before they are compared
+_UNKNOWN = 1e6  # the variance of a shift that has not been measured yet
 
 
 def track_motion(data: Likelihood, workers: int) -> Floats:
@@ -24,11 +25,15 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
     reference holds the counts that are matched to it, or their noise would keep a frame in place.
     """
     count, *shape = data.counts.shape
-    frames, reach = np.arange(count), min(min(shape) // 4, _REACH)
+    frames = np.arange(count)
+    reach = min(min(shape) // 4, _REACH)
     starts = [start for start in (1, 2, 4, 8, *range(_GROUP, count, _GROUP)) if start < count]
+    # Each stage has the frames that make the reference, and those that are registered against it.
     stages = [(frames[:t][-_GROUP:], frames[t : t + min(t, _GROUP)]) for t in starts]
     stages += 2 * [(frames[1::2], frames[::2]), (frames[::2], frames[1::2])]
-    path, found, variance = np.zeros((count, 2)), np.zeros((count, 2)), np.full((count, 2), 1e6)
+    measured = np.zeros((count, 2))
+    path = np.zeros((count, 2))  # the measured shifts, smoothed
+    variance = np.full((count, 2), _UNKNOWN)
     variance[0] = 0.01  # the first frame defines the origin
 
     def register(known: Integers, sought: Integers) -> None:
@@ -39,30 +44,33 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
         shifts = thread_map(
             lambda t: find_shift(data[t], reference, near[t], reach), [*sought], workers
         )
-        found[sought], variance[sought] = np.swapaxes(shifts, 0, 1)
-        found[sought] += origin
+        measured[sought], variance[sought] = np.swapaxes(shifts, 0, 1)
+        measured[sought] += origin
 
     for index, (known, sought) in enumerate(stages):
         if index == len(starts) + 2 and np.median(variance) < 0.1**2:
             break
         register(known, sought)
-        path[:] = np.transpose([*map(_smooth_path, found.T, variance.T)])
-    # The path must be clear in a typical frame, and not only in the sum over all of them.
+        path[:] = np.transpose([*map(_smooth_path, measured.T, variance.T)])
+    # The path must be significant in a typical frame, and not only in the sum over all of them.
     excursions = (path - np.average(path, 0, 1 / variance)) / np.sqrt(count)
     lags = {1, max(count // 4, 1)}
-    real = is_clear(excursions, variance) and any(_explains_change(data, path, lag) for lag in lags)
-    return path - path[0] if real else np.zeros((count, 2))
+    moves = is_clear(excursions, variance) and any(
+        _explains_change(data, path, lag) for lag in lags
+    )
+    return path - path[0] if moves else np.zeros((count, 2))
 
 
 def find_corners(path: Floats) -> Integers:
     """Where each frame starts in the smallest array that holds them all with the scene at rest."""
-    usual = np.angle(np.exp(2j * np.pi * path).sum(axis=0)) / (2 * np.pi)  # the commonest fraction
-    whole = np.rint(path - usual).astype(int)
+    # The circular mean of the fractions of a pixel is removed, so that rounding changes the least.
+    fraction = np.angle(np.exp(2j * np.pi * path).sum(axis=0)) / (2 * np.pi)
+    whole = np.rint(path - fraction).astype(int)
     return np.asarray(whole.max(axis=0) - whole)
 
 
 def denoise_sum(data: Likelihood, frames: Integers, corners: Integers, workers: int) -> Floats:
-    """The image from the sum of these `frames`, each laid at its corner."""
+    """The denoised image of the sum of these `frames`, each laid at its corner."""
     size = corners.max(axis=0) + data.counts.shape[1:]
     counts, exposure, baseline = (
         np.sum([move(values[t], at, [*size]) for t, at in zip(frames, corners, strict=True)], 0)
@@ -72,21 +80,26 @@ def denoise_sum(data: Likelihood, frames: Integers, corners: Integers, workers: 
     return posterior(total, workers).mean
 
 
-def _smooth_path(found: Floats, variance: Floats) -> Floats:
+def _smooth_path(measured: Floats, variance: Floats) -> Floats:
     """The posterior mean of one coordinate, under the likeliest of a family of Gaussian priors.
 
-    Its random part is the position (jitter), the velocity (a walk) or the acceleration (a drift).
+    In each prior, one of these is white noise: the position (jitter), the velocity (a random walk)
+    or the acceleration (a drift). Its variance is chosen by the marginal likelihood.
     """
-    centre, weights = np.average(found, weights=1 / variance), variance**-0.5
-    jitter, walk, fits = np.eye(len(found)), np.tri(len(found)), []
+    centre = np.average(measured, weights=1 / variance)
+    weights = variance**-0.5
+    jitter, walk = np.eye(len(measured)), np.tri(len(measured))
     drift = walk.cumsum(axis=0) * (1 + 30 * jitter[0])  # it may start at a steady speed
+    fits = []
     for responses in jitter, walk, drift:
         centred = weights[:, None] * (responses - np.average(responses, 0, 1 / variance))
         powers, modes = np.linalg.eigh(centred @ centred.T)
-        parts = (weights * (found - centre)) @ modes
-        totals = 1 + np.geomspace(1e-8, 1e3, 50)[:, None] * np.maximum(powers, 0)
-        costs = np.sum(parts**2 / totals + np.log(totals), axis=1)
-        fits.append((costs.min(), modes @ (parts - parts / totals[costs.argmin()]) / weights))
+        amplitudes = (weights * (measured - centre)) @ modes
+        variances = 1 + np.geomspace(1e-8, 1e3, 50)[:, None] * np.maximum(powers, 0)
+        costs = np.sum(amplitudes**2 / variances + np.log(variances), axis=1)
+        fits.append(
+            (costs.min(), modes @ (amplitudes - amplitudes / variances[costs.argmin()]) / weights)
+        )
     return np.asarray(centre + min(fits, key=lambda fit: fit[0])[1])
 
 
@@ -98,17 +111,20 @@ def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
     from scipy import ndimage
 
     def blur(frame: Likelihood) -> Floats:
-        """The rate and its variance, over those of a flat frame as bright, and the exposure."""
+        """The smoothed rate, its variance and the exposure, in units of the frame's mean rate."""
         sums = frame.counts - frame.baseline, frame.sensitivity
-        surplus, exposure = (ndimage.gaussian_filter(values, _BLUR) + TINY for values in sums)
-        rate, level = surplus / exposure * (exposure > TINY), frame.pooled() or 1
+        net_counts, exposure = (ndimage.gaussian_filter(values, _BLUR) + TINY for values in sums)
+        rate = net_counts / exposure * (exposure > TINY)
+        mean_rate = frame.pooled() or 1
         variance = frame.unit_variance(rate) / np.maximum(4 * np.pi * _BLUR**2 * exposure, 1e-9)
-        return np.array([rate / level, variance / level**2, exposure * level])
+        return np.array([rate / mean_rate, variance / mean_rate**2, exposure * mean_rate])
 
-    change = np.zeros(3)  # beyond the noise: from the earlier frame, the moved one and a flat one
-    chance = 0.0  # the variance that noise gives the first of those
+    # The squared difference, less its noise, from the earlier frame, the moved one and a flat one.
+    change = np.zeros(3)
+    change_variance = 0.0  # of the first of those, from noise alone
     for t in range(0, len(path) - lag, 1 + len(path) // 32):
-        before, after, shift = blur(data[t]), blur(data[t + lag]), path[t + lag] - path[t]
+        before, after = blur(data[t]), blur(data[t + lag])
+        shift = path[t + lag] - path[t]
         moved = move(before, (0, *np.rint(shift)))
         moved[0] = ndimage.shift(before[0], shift, mode="nearest")
         # Compare only pixels that stay in the frame, or moving a flash out of it would explain it.
@@ -120,6 +136,8 @@ def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
             np.sum(weight * ((x[0] - after[0]) ** 2 - x[1] - after[1]))
             for x in (before, moved, (1, 0))
         ]
-        chance += 4 * np.pi * _BLUR**2 * np.sum((weight * (before[1] + after[1])) ** 2)
-    explained, real = change[0] - change[1], change[0] > 2 * np.sqrt(chance)
-    return bool(real and explained > _EXPLAINED * change[0] and change[1] < change[2] / 2)
+        change_variance += 4 * np.pi * _BLUR**2 * np.sum((weight * (before[1] + after[1])) ** 2)
+    from_earlier, from_moved, from_flat = change
+    significant = from_earlier > 2 * np.sqrt(change_variance)
+    explained = from_earlier - from_moved > _EXPLAINED * from_earlier
+    return bool(significant and explained and from_moved < from_flat / 2)

@@ -21,13 +21,15 @@ from pybernstop.model.psf import box_around
 from pybernstop.model.smoothing import box_mean
 from pybernstop.solvers.em import EM
 
-# Each round's regularisation weight, against 1 for the signal, and its steps of EM. No frequency
-# is amplified more than 1/(2√weight) times, which limits the harm that a wrong PSF can do.
+# Each round's regularisation weight, where the data term's is 1, and its number of EM steps. No
+# frequency is amplified more than 1/(2√weight) times, which limits the harm of a wrong PSF.
 _SHARPEN, _SMOOTH, _REFINE = (0.003, 50), (0.2, 40), (0.8, 15)
-_RINGING_EXPOSURE = 0.05  # denoising as if the exposure were this much lower removes ringing
+_RINGING_EXPOSURE = 0.05  # denoising as if at this fraction of the exposure removes ringing
 _CONTRAST = 0.3  # where sharpening changes the signal by this fraction, the weight is halved
-STAR_RATIO = 4  # sharpening's rise over its dip is about 7 at a star, 2.5 at a line, 1 at an edge
-_MANY_COUNTS = 1000  # from so many a pixel, finer detail is known than the usual steps reach
+# Sharpening raises a star about 7 times as much as it lowers the pixels around it. The ratio is 2.5
+# at a line and 1 at an edge, so one above this marks a star.
+STAR_RATIO = 4
+_MANY_COUNTS = 1000  # in a pixel; beyond this, the weight is lowered and EM takes more steps
 
 
 def deconvolve(data: Likelihood, operator: Operator, workers: int) -> Floats:
@@ -39,7 +41,7 @@ def deconvolve(data: Likelihood, operator: Operator, workers: int) -> Floats:
 
 
 def limit_blurred(image: Floats, operator: Operator, upper: float) -> Floats:
-    """The image, dimmed wherever its blur would otherwise reach the `upper` bound."""
+    """The image, dimmed wherever its blur would otherwise box the `upper` bound."""
     from scipy.ndimage import maximum_filter
 
     if upper == np.inf or operator.psf is None:
@@ -76,55 +78,60 @@ def start_em(data: Likelihood, signal: Floats, operator: Operator) -> EM:
 def sharpen(
     data: Likelihood, signal: Floats, operator: Operator, workers: int, *, refine: bool = True
 ) -> Floats:
-    """The image whose blur is the `signal`. To `refine` it gains 0.3 dB, for half as long again."""
+    """The image whose blur is the `signal`. To `refine` it gains 0.3 dB, in 50% more time."""
     em, unit, psf = start_em(data, signal, operator), data.typical, operator.psf
     assert psf is not None
     rates = em.image.copy()
     # The more counts a pixel has, the less of its denoised value is noise.
     counts = np.maximum(box_mean(rates, 9), 0) * em.sensitivity
     strength = em.sensitivity * (0.2 + counts / 20) ** -0.2 / np.sqrt(1 + counts / _MANY_COUNTS)
-    longer = min((1 + float(counts.mean()) / _MANY_COUNTS) ** 0.25, 4)
+    step_factor = min((1 + float(counts.mean()) / _MANY_COUNTS) ** 0.25, 4)
     if rates.ndim == 3:  # more noise is left, so it is regularised more, and converges sooner
-        strength, longer = 3 * strength, 0.7 * longer
-    power = np.maximum(box_mean(rates**2, 5), 1e-18) * _CONTRAST**2
+        strength = 3 * strength
+        step_factor *= 0.7
+    halving_power = np.maximum(box_mean(rates**2, 5), 1e-18) * _CONTRAST**2
 
-    def advance(target: Floats, weight: float, steps: int) -> Floats:
+    def run_round(target: Floats, weight: float, steps: int) -> Floats:
         # Stars and hard edges need far more sharpening than smooth tissue does.
-        contrast = box_mean((em.image - rates) ** 2, 5) / power
-        sky = sky_around_stars(em.image, rates, psf)
-        return em.advance(round(longer * steps), target, weight * strength / (1 + contrast), sky)
+        contrast = box_mean((em.image - rates) ** 2, 5) / halving_power
+        sky = find_sky_near_stars(em.image, rates, psf)
+        return em.advance(
+            round(step_factor * steps), target, weight * strength / (1 + contrast), sky
+        )
 
-    image, exposure = advance(rates, *_SHARPEN), _RINGING_EXPOSURE * strength
+    image = run_round(rates, *_SHARPEN)
+    exposure = _RINGING_EXPOSURE * strength
     # A volume's signal was denoised in its planes, so it is now denoised in sections across them.
     axis = 1 if min(rates.shape) >= 8 else None
     target = posterior(NegativeBinomial(exposure * image, exposure), workers, axis).mean
-    image = unit * advance(target, *_SMOOTH).astype(float)
+    image = unit * run_round(target, *_SMOOTH).astype(float)
     if refine and rates.ndim < 3:  # a volume gains nothing from it
-        data = _unblurred_counts(data, image, operator.forward(image))
-        # The prior makes other errors on a mirror image than it did on the counts.
+        data = _make_unblurred_counts(data, image, operator.forward(image))
+        # The counts are mirrored, so that the prior's errors differ from those of its first pass.
         target = np.flip(posterior(data[(slice(None, None, -1),) * rates.ndim], workers).mean)
-        image = unit * advance(target / unit, *_REFINE).astype(float)
+        image = unit * run_round(target / unit, *_REFINE).astype(float)
     return np.asarray(image)
 
 
-def sky_around_stars(image: Floats, rates: Floats, psf: Floats) -> float | Floats:
+def find_sky_near_stars(image: Floats, rates: Floats, psf: Floats) -> float | Floats:
     """A lower bound against dark rings around stars: the least of the `rates` near each star.
 
-    Sharpening raises a star far more than it lowers its surroundings. It deepens the troughs of a
-    texture as much as it raises the crests, so there the bound is 0. So it is if over a fifth of
-    the PSF is haze, as in a widefield stack, where the true sky is far darker than any signal.
+    The bound is 0 away from stars, because the troughs of a texture should deepen. It is 0
+    everywhere if over a fifth of the PSF lies outside its core, as in a widefield stack: that haze
+    raises the whole signal far above the true sky.
     """
     from scipy.ndimage import maximum_filter, minimum_filter, uniform_filter
 
-    change, reach = image - rates, box_around(psf, 4)
+    change = image - rates
+    box = box_around(psf, 4)
     stars = box_mean(change**2 - (_CONTRAST * rates) ** 2, 5) > 0
-    if not stars.any() or uniform_filter(psf, reach, mode="constant").max() * np.prod(reach) < 0.8:
+    if not stars.any() or uniform_filter(psf, box, mode="constant").max() * np.prod(box) < 0.8:
         return 0.0
-    stars &= maximum_filter(change, reach) > -STAR_RATIO * minimum_filter(change, reach)
-    return np.asarray(stars * minimum_filter(rates, reach))
+    stars &= maximum_filter(change, box) > -STAR_RATIO * minimum_filter(change, box)
+    return np.asarray(stars * minimum_filter(rates, box))
 
 
-def _unblurred_counts(data: Likelihood, image: Floats, signal: Floats) -> Likelihood:
+def _make_unblurred_counts(data: Likelihood, image: Floats, signal: Floats) -> Likelihood:
     """The mean counts of the sharp `image`, plus the real counts' residual about its `signal`."""
     sharp, blurred = data.mean(image), np.maximum(data.mean(signal), 0) + 1e-6
     counts = sharp + (data.counts - blurred) * np.sqrt(sharp / blurred)

@@ -12,6 +12,8 @@ from pybernstop.model.psf import as_psf
 from pybernstop.solvers.em import EM
 from pybernstop.solvers.iteration import Control, Solution
 
+_WIDEST = 12  # σ of a blob, in pixels; this bounds the time of a convolution
+
 
 def _fit_blobs(
     likelihood: Likelihood,
@@ -20,12 +22,13 @@ def _fit_blobs(
     control: Control,
     start: Solution | None,
 ) -> Solution:
-    """The weight is the σ of the blobs, in pixels."""
+    """The sum of blobs that fits the counts. The `weight` is their σ, in pixels."""
     shape, unit, sensitivity = operator.shape, likelihood.typical, likelihood.sensitivity
-    blob = as_psf(min(weight, max(shape) / 8, 12), len(shape))
+    blob = as_psf(min(weight, max(shape) / 8, _WIDEST), len(shape))
     blobs = Convolution(blob, shape, "reflect", workers=control.workers)
     rates = likelihood.counts / np.maximum(unit * sensitivity, TINY)
-    flat, offset = np.ones(shape), np.minimum(likelihood.offset / unit, 1e12)
+    flat = np.ones(shape)
+    offset = np.minimum(likelihood.offset / unit, 1e12)
     em = EM([blobs, operator], rates, sensitivity / sensitivity.max(), flat, offset)
     steps = 12 if operator.averages else 24  # EM converges sooner under a blur than under a matrix
     image = blobs.forward(em.advance(steps, flat, 0))

@@ -1,8 +1,9 @@
 """A linear filter along time that keeps, in each tile, the time courses of a pilot estimate.
 
-A still tile has one such course, and its frames are averaged. A cell that flashes adds another, a
-volume has a few, and unrelated frames keep them all. Each pixel is mixed only with itself in other
-frames, so the noise of neighbouring pixels stays independent, as the learned prior assumes.
+The time courses are the pilot's principal components along time. A still tile has one, so its
+frames are averaged. A cell that flashes adds another, a volume has a few, and unrelated frames have
+one each. Each pixel is mixed only with itself in other frames, so the noise of neighbouring pixels
+stays independent, as the learned prior assumes.
 """
 
 from __future__ import annotations
@@ -32,62 +33,66 @@ def filter_time(
     """
     from scipy.ndimage import gaussian_filter
 
-    (frames, rows, columns), half = pilot.shape, _SIDE // 2
+    frames, rows, columns = pilot.shape
+    half = _SIDE // 2
     # The pilot's own noise is fine-grained, so a slight blur keeps it out of the time courses.
-    guide = gaussian_filter(pilot, (0, 0.6, 0.6))
+    smooth_pilot = gaussian_filter(pilot, (0, 0.6, 0.6))
     height, width = (length + -length % _SIDE + _SIDE + half for length in (rows, columns))
-    down, across = (np.pad(np.arange(n), (half, 2 * _SIDE), "symmetric") for n in (rows, columns))
+    row_index, column_index = (
+        np.pad(np.arange(n), (half, 2 * _SIDE), "symmetric") for n in (rows, columns)
+    )
     sums = np.zeros((2, frames, height, width), np.float32)
 
     def filter_strip(top: int) -> None:
-        inputs = residual, exposure, pilot, guide, variance, offset
-        strip = np.array([values[:, down[top : top + _SIDE]] for values in inputs])
+        inputs = residual, exposure, pilot, smooth_pilot, variance, offset
+        strip = np.array([values[:, row_index[top : top + _SIDE]] for values in inputs])
         for left in 0, half:
-            tiles = strip.take(across[left : left + width - half], 3).reshape(
-                6, frames, _SIDE, -1, _SIDE
-            )
-            filtered = _filter_tiles(*np.moveaxis(tiles, 3, 1).reshape(6, -1, frames, _SIDE**2))
-            filtered = np.moveaxis(filtered.reshape(2, -1, frames, _SIDE, _SIDE), 1, 3)
-            sums[:, :, top : top + _SIDE, left : left + width - half] += filtered.reshape(
-                2, frames, _SIDE, -1
-            )
+            span = slice(left, left + width - half)
+            tiles = strip.take(column_index[span], 3).reshape(len(inputs), frames, _SIDE, -1, _SIDE)
+            tiles = np.moveaxis(tiles, 3, 1).reshape(len(inputs), -1, frames, _SIDE**2)
+            filtered = _filter_tiles(*tiles).reshape(2, -1, frames, _SIDE, _SIDE)
+            joined = np.moveaxis(filtered, 1, 3).reshape(2, frames, _SIDE, -1)
+            sums[:, :, top : top + _SIDE, span] += joined
 
     for first in 0, half:  # strips that are filtered at the same time do not overlap
         thread_map(filter_strip, range(first, rows + half, _SIDE), workers)
-    rate, noise = sums[:, :, half : half + rows, half : half + columns]
-    return rate, 1 / noise
+    rate, inverse_exposure = sums[:, :, half : half + rows, half : half + columns]
+    return rate, 1 / inverse_exposure
 
 
 def _filter_tiles(
     residual: Floats,
     exposure: Floats,
     pilot: Floats,
-    guide: Floats,
+    smooth_pilot: Floats,
     variance: Floats,
     offset: Floats,
 ) -> Floats:
     """The tapered rates and inverse exposures. Each array is (tiles, frames, pixels)."""
-    weights, frames = _TAPER[:, None] / _TAPER.sum(), pilot.shape[1]
-    usual, level = exposure @ weights, (pilot + offset) @ weights
-    usual += 1e-5 * usual.mean(axis=1, keepdims=True) + 1e-12
-    noise = np.sqrt((level + 0.05 * level.mean(axis=1, keepdims=True) + 1e-6) / usual)
-    whitened = (guide / noise).astype(float)
+    frames = pilot.shape[1]
+    weights = _TAPER[:, None] / _TAPER.sum()
+    tile_exposure = exposure @ weights
+    level = (pilot + offset) @ weights
+    tile_exposure += 1e-5 * tile_exposure.mean(axis=1, keepdims=True) + 1e-12
+    noise = np.sqrt((level + 0.05 * level.mean(axis=1, keepdims=True) + 1e-6) / tile_exposure)
+    whitened = (smooth_pilot / noise).astype(float)
     energies, courses = np.linalg.eigh((whitened * weights.T) @ whitened.mT)
 
-    # A course is half kept if its energy equals its cost. That is at least the pilot's own noise.
-    # It is far more for the first few, since each of those adds much to the noise of the average
-    # of many frames. The numbers are empirical.
-    error = np.mean((variance * exposure) @ weights / (usual * noise**2), axis=1) + 1e-12
-    costs = error * (0.6 + 0.07 * (frames / np.arange(frames, 0, -1)) ** 1.5)
-    odds = np.maximum(energies / costs, 0) ** 2.5
-    odds[:, -1] = 1e9  # the strongest course holds the flux, however faint that is
-    mix = ((courses * (odds / (1 + odds))[:, None]) @ courses.mT * noise / noise.mT).astype(
-        np.float32
+    # A course passes with a gain of 1/2 if its energy equals its threshold, which is about the
+    # pilot's own noise. The strongest few have far higher thresholds, since each of them adds much
+    # to the noise of an average of many frames. The numbers are empirical.
+    pilot_noise = (
+        np.mean((variance * exposure) @ weights / (tile_exposure * noise**2), axis=1) + 1e-12
     )
+    thresholds = pilot_noise * (0.6 + 0.07 * (frames / np.arange(frames, 0, -1)) ** 1.5)
+    odds = np.maximum(energies / thresholds, 0) ** 2.5
+    odds[:, -1] = 1e9  # the strongest course holds the flux, however faint that is
+    gains = odds / (1 + odds)
+    mix = ((courses * gains[:, None]) @ courses.mT * noise / noise.mT).astype(np.float32)
 
     # A pixel may have more or less exposure than its tile, in the frames that are mixed.
-    squares = mix**2 / usual.mT + 1e-12
-    total = squares.sum(axis=2, keepdims=True)
-    relative = squares @ (exposure / usual) / total + 1e-6
-    rate = mix @ pilot + mix @ (residual / usual) / relative
-    return np.array([rate * _TAPER, total / relative * _TAPER])
+    frame_variances = mix**2 / tile_exposure.mT + 1e-12
+    tile_variance = frame_variances.sum(axis=2, keepdims=True)
+    relative_exposure = frame_variances @ (exposure / tile_exposure) / tile_variance + 1e-6
+    rate = mix @ pilot + mix @ (residual / tile_exposure) / relative_exposure
+    return np.array([rate * _TAPER, tile_variance / relative_exposure * _TAPER])

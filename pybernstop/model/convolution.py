@@ -34,7 +34,7 @@ class Convolution(Operator):
         algorithm: str | None = None,
         workers: int = 1,
     ):
-        # Margins of zeros, as around a bead that has lost its floor, would only cost time.
+        # Margins of zeros, as around a bead whose floor was subtracted, would only cost time.
         centre = np.array(psf.shape) // 2
         reach = np.abs(np.argwhere(psf) - centre).max(axis=0)
         psf = psf[tuple(map(slice, centre - reach, centre + reach + 1))]
@@ -42,7 +42,7 @@ class Convolution(Operator):
         self._reflect = boundary == "reflect"
         axes = set(range(psf.ndim))
         self._profiles = [psf.sum(axis=tuple(axes - {axis})) for axis in sorted(axes)]
-        # Rows of the image that meet equal lines of the PSF are added up first, and filtered once.
+        # Image rows that are convolved with equal rows of the PSF are summed, and filtered once.
         lines = psf.reshape(-1, psf.shape[-1])
         self._lines: dict[bytes, list[int]] = {}
         for index, line in enumerate(lines):
@@ -116,36 +116,36 @@ class Convolution(Operator):
         from scipy import fft
 
         periods: dict[int, int] = {}
-        cosines, spectrum = [], self.psf
+        cosine_axes = []
+        spectrum = self.psf
         for axis in reversed(range(self.psf.ndim)):
             n, width = self.shape[axis], self.psf.shape[axis]
             period = min(fft.next_fast_len(n + width - 1, real=True), 2 * n)
             symmetric = width % 2 and np.abs(self.psf - np.flip(self.psf, axis)).sum() < 1e-7
             if self._reflect and symmetric and (fft.next_fast_len(n) == n or period == 2 * n):
                 spectrum = fft.fft(_wrap(spectrum, axis, 2 * n), axis=axis).take(range(n), axis)
-                cosines.append(axis)
+                cosine_axes.append(axis)
             else:
                 period = period if self._reflect else fft.next_fast_len(n + width // 2, real=True)
                 spectrum = fft.fft(_wrap(spectrum, axis, period), axis=axis)
                 spectrum = spectrum if periods else spectrum.take(range(period // 2 + 1), axis)
                 periods[axis] = period
-        return cosines, periods, spectrum if periods else spectrum.real
+        return cosine_axes, periods, spectrum if periods else spectrum.real
 
     def _multiply_spectra(self, values: NDArray[Any], adjoint: bool) -> Floats:
         """Each axis is padded only just before its own FFT, and cropped just after its inverse."""
         from scipy import fft
 
-        cosines, periods, spectrum = self._transforms
-        values = fft.dctn(values, axes=cosines, workers=self.workers)
+        cosine_axes, periods, spectrum = self._transforms
+        values = fft.dctn(values, axes=cosine_axes, workers=self.workers)
         for axis, period in periods.items():
             if self._reflect and not adjoint:
                 values = np.concatenate([values, *_mirrored_ends(values, axis, period)], axis)
             transform = fft.rfft if axis == max(periods) else fft.fft
             values = transform(values, period, axis, workers=self.workers)
         if (key := (values.dtype, adjoint)) not in self._spectra:
-            self._spectra[key] = (spectrum.conj() if adjoint else spectrum).astype(
-                values.dtype, "C"
-            )
+            transfer = spectrum.conj() if adjoint else spectrum
+            self._spectra[key] = transfer.astype(values.dtype, "C")
         values *= self._spectra[key]
         for axis, period in reversed(periods.items()):
             inverse = fft.irfft if axis == max(periods) else fft.ifft
@@ -156,7 +156,7 @@ class Convolution(Operator):
                 for end, half in zip(*pairs, strict=True):
                     end += half
         return np.ascontiguousarray(
-            fft.idctn(values, axes=cosines, overwrite_x=True, workers=self.workers)
+            fft.idctn(values, axes=cosine_axes, overwrite_x=True, workers=self.workers)
         )
 
 

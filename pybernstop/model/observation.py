@@ -18,16 +18,17 @@ from pybernstop.model.operators import Operator
 
 # Every method expects white noise, and takes smooth noise for part of the scene. So the variance is
 # raised by this power of the correlation, where 1 would match the lowest frequencies (empirical).
-_SMOOTHING = 1.5
+_CORRELATION_POWER = 1.5
+_BLOCK = 8  # pixels a side; values below the floor lower it only if such a block's mean is below it
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """One signal's data, scaled for the solvers: the user's image is `floor` + `unit` times theirs.
+    """One signal's data, scaled for the solvers: the user's image is `floor` + `unit` · theirs.
 
     In an excerpt, `importance` is how many of the signal's pixels each of its own stands for.
     Under a blur, saturated pixels have no exposure, and `saturated` is the least that the signal
-    can be there, and 0 elsewhere. Without one they stay, since nothing else tells their brightness.
+    can be there, and 0 elsewhere. Without a blur they are kept, as no other pixel measures them.
     """
 
     likelihood: Likelihood
@@ -51,7 +52,7 @@ def observe(
     A detector's values y become counts (y − offset)/gain + (read/gain)², whose variance is their
     mean. They are `rounded` for a method that needs whole numbers.
     """
-    pixels = pixels.as_independent(_SMOOTHING)
+    pixels = pixels.as_independent(_CORRELATION_POWER)
     counts: Floats = np.array(pixels.counts, np.float64, order="C")
     exposure, background = _compact(pixels.exposure), _compact(pixels.background)
     gain, offset, read = map(_compact, (pixels.gain, pixels.offset, pixels.read))
@@ -60,8 +61,9 @@ def observe(
         np.any((gain != 1) | (offset != 0) | (read != 0)) or not are_counts(pixels.counts)
     ):
         if operator.averages:
-            floor = _floor(counts, exposure, background, gain, offset, read)
-        # What is not light from above the floor is a background, as far as it adds variance.
+            floor = _find_floor(counts, exposure, background, gain, offset, read)
+        # The background and the floor are subtracted. Counts with the same variance as they and the
+        # read noise have are added in their place, and become the model's background.
         known = background + exposure * floor
         stray = np.maximum(known - offset + read**2 / gain, 0)
         counts += stray - known
@@ -70,8 +72,8 @@ def observe(
         if rounded and counts.min() < counts.max():
             counts = round_keeping_sums(counts)
         exposure, background = exposure / gain, _compact(np.asarray(stray / gain))
-    brightest = 1.0 if binomial else float(np.max(exposure)) or 1.0
-    exposure = np.broadcast_to(exposure / brightest, counts.shape)
+    longest = 1.0 if binomial else float(np.max(exposure)) or 1.0
+    exposure = np.broadcast_to(exposure / longest, counts.shape)
     likelihood = (Binomial if binomial else NegativeBinomial)(
         counts, exposure, background, dispersion
     )
@@ -81,32 +83,34 @@ def observe(
     if not operator.direct and pixels.saturated.any():
         least = likelihood.pointwise() * pixels.saturated
         likelihood = likelihood.only(~pixels.saturated)
-    return Model(likelihood, operator, operator.scale / brightest, floor=floor, saturated=least)
+    return Model(likelihood, operator, operator.scale / longest, floor=floor, saturated=least)
 
 
-def _floor(
+def _find_floor(
     values: Floats, exposure: Any, background: Any, gain: Any, offset: Any, read: Any
 ) -> float | Floats:
     """The level of the image at which there are no counts, and below which it cannot go."""
-    foot = offset - background - np.min(read**2 / gain)
-    seen, brightest = np.asarray(exposure > 0), float(np.max(exposure)) or 1.0
-    # An offset that stays in the image is divided by each pixel's exposure, like the rest.
-    if np.any(background) or np.min(foot) < 3 * np.max(gain):
-        foot = (
-            np.min(foot + np.where(seen, 0, math.inf)) * exposure / brightest if seen.any() else 0
-        )
-    # Where the data lie below the foot for more than a few pixels, they are believed.
-    sums = (values - background - foot) * seen
-    sums = sum_blocks(sums, 8)
-    foot = foot + min(sums.min() / min(8**values.ndim, values.size), 0) * exposure / brightest
-    level = np.broadcast_to(foot / np.where(seen, exposure, 1), values.shape)
+    seen = np.asarray(exposure > 0)
+    longest = float(np.max(exposure)) or 1.0
+    # The detector's value, less the background, at which the variance would be zero.
+    zero = offset - background - np.min(read**2 / gain)
+    # An offset that was not given as background stays in the image, and is divided by each pixel's
+    # exposure. If a background was given, or the offset is under three photons, the floor is flat.
+    if np.any(background) or np.min(zero) < 3 * np.max(gain):
+        lowest = np.min(zero + np.where(seen, 0, math.inf)) if seen.any() else 0
+        zero = lowest * exposure / longest
+    # If the mean of a block lies below that value, the floor is lowered to it.
+    sums = sum_blocks((values - background - zero) * seen, _BLOCK)
+    deficit = min(sums.min() / min(_BLOCK**values.ndim, values.size), 0)
+    zero = zero + deficit * exposure / longest
+    level = np.broadcast_to(zero / np.where(seen, exposure, 1), values.shape)
     if not seen.all():
         level = np.where(seen, level, np.median(level[seen]) if seen.any() else 0)
     return _compact(level if values.min() < 0 else np.maximum(level, 0))
 
 
 def _compact(values: NDArray[Any]) -> float | Floats:
-    """One number, if the values are all the same."""
+    """One number if the values are all the same, and otherwise a contiguous array of them."""
     first = float(values.flat[0])
     if not any(values.strides) or values.min() == values.max():
         return first

@@ -12,7 +12,7 @@ from pybernstop._checks import Floats, as_finite, as_number, check_size, require
 from pybernstop._warnings import warn
 from pybernstop.model.arrays import outer
 
-MAX_PSF_PIXELS = 2**26  # of one that is computed
+MAX_PSF_PIXELS = 2**26  # the largest PSF that is computed or resampled
 
 
 def as_psf(psf: ArrayLike, dimensions: int, image_side: float = math.inf) -> Floats:
@@ -35,14 +35,14 @@ def as_psf(psf: ArrayLike, dimensions: int, image_side: float = math.inf) -> Flo
             f"psf has {kernel.ndim} dimensions but a signal has {dimensions}: say which axes of "
             "counts form one signal with axes="
         )
-    # What a Fourier transform leaves in the tails of a computed PSF is not a negative entry.
+    # Tiny negative values are allowed: a Fourier transform leaves them in a computed PSF's tails.
     require("psf", kernel, kernel >= -1e-14 * kernel.max(), "non-negative (clip a measured one)")
     if not kernel.any():
         raise ValueError("psf is 0 everywhere")
     _check_width(min(measure_core(kernel)[1]), image_side)
-    long = [axis for axis, length in enumerate(kernel.shape) if length > 2]
-    peaks = np.argwhere(kernel == kernel.max())[:, long]
-    if long and ((peaks == 0) | (peaks == np.take(kernel.shape, long) - 1)).all():
+    long_axes = [axis for axis, length in enumerate(kernel.shape) if length > 2]
+    peaks = np.argwhere(kernel == kernel.max())[:, long_axes]
+    if long_axes and ((peaks == 0) | (peaks == np.take(kernel.shape, long_axes) - 1)).all():
         warn(
             "psf peaks in a corner, but its centre is taken to be at index size // 2, so the image "
             "will be shifted; if it is laid out for an FFT, apply numpy.fft.fftshift first",
@@ -95,6 +95,7 @@ def _rebin(psf: Floats, edges: Floats, axis: int) -> Floats:
     from scipy.interpolate import PchipInterpolator
 
     sums = np.insert(np.cumsum(psf, axis), 0, 0, axis)
-    own = np.arange(sums.shape[axis]) - 0.5
-    light = np.diff(PchipInterpolator(own, sums, axis)(np.clip(edges, own[0], own[-1])), axis=axis)
+    old_edges = np.arange(sums.shape[axis]) - 0.5
+    edges = np.clip(edges, old_edges[0], old_edges[-1])
+    light = np.diff(PchipInterpolator(old_edges, sums, axis)(edges), axis=axis)
     return np.asarray(np.maximum(light, 0) / light.sum())

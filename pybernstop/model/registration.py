@@ -19,7 +19,7 @@ from pybernstop.model.likelihoods import Likelihood
 
 _FLOOR = 0.05  # this fraction of the mean is added before logarithms, as no pixel is surely dark
 _BLOCK = 6  # pixels; the errors of a denoised reference are correlated over about this distance
-_CLEAR = 4.0  # standard errors
+_CLEAR = 4.0  # standard errors; a smaller shift is not significant
 
 
 def find_shift(
@@ -46,49 +46,58 @@ def find_shift(
     near = np.full(ndim, near, float)
     if not (data.counts.any() and reference.any()):
         return near, np.full(ndim, reach**2 + 1.0)
-    # An even level replaces the background, whose pattern does not move with the scene.
+    # A uniform level replaces the background, whose pattern does not move with the scene.
     level = (np.sum(data.baseline) + _FLOOR * data.counts.sum()) / data.sensitivity.sum()
     counts = data.counts - data.baseline + level * data.sensitivity
-    usual = np.average(move(reference, np.rint(near), shape, "edge"), weights=data.sensitivity)
-    logs = np.log(reference * (data.typical / (usual or reference.mean())) + level)
+    brightness = np.average(move(reference, np.rint(near), shape, "edge"), weights=data.sensitivity)
+    logs = np.log(reference * (data.typical / (brightness or reference.mean())) + level)
 
     furthest = np.rint(near).astype(int) + reach
     window = move(logs, furthest, [length + 2 * reach for length in shape], "edge")
     size = [fft.next_fast_len(length, real=True) for length in window.shape]
-    matched, exposed = (
+    # For every shift at once: Σ counts·log(rate) and Σ sensitivity·rate.
+    log_sums, expected = (
         fft.irfftn(fft.rfftn(image, size) * fft.rfftn(weights, size).conj(), size)[
             (slice(2 * reach + 1),) * ndim
         ].ravel()
         for image, weights in ((window, counts), (np.exp(window), data.sensitivity))
     )
-    fit = matched - counts.sum() * np.log(exposed)  # the log-likelihood at the best brightness
+    log_likelihood = log_sums - counts.sum() * np.log(expected)  # at the best brightness
     shifts = furthest - np.argwhere(np.ones((2 * reach + 1,) * ndim))
     prior = -1.5 * np.log1p(np.sum((shifts - near) ** 2, axis=1))  # Cauchy's distribution
-    whole = shifts[np.argmax(fit + prior)]
+    whole = shifts[np.argmax(log_likelihood + prior)]
 
-    inside, fraction = move(np.ones(logs.shape), whole, shape), np.zeros(ndim)
+    inside = move(np.ones(logs.shape), whole, shape)
     logs = move(logs, whole, shape, "edge")
+    fraction = np.zeros(ndim)
     for longest in 0.5, 0.25, 0.125:  # on points of one pixel, full steps would overshoot
         moved = _interpolate(logs, fraction)
-        edges = [ndimage.correlate1d(moved, [-1, 6, 0, -6, 1], axis) / 8 for axis in range(ndim)]
-        slopes = np.array([*edges, inside])  # of the log of the mean, by shift and by brightness
+        derivatives = [
+            ndimage.correlate1d(moved, [-1, 6, 0, -6, 1], axis) / 8 for axis in range(ndim)
+        ]
+        slopes = np.array(
+            [*derivatives, inside]
+        )  # of the log of the mean, by shift and by brightness
         mean = inside * data.sensitivity * np.exp(moved)
         mean *= np.sum(inside * counts) / (mean.sum() or 1)
         information = np.inner(*(x.reshape(ndim + 1, -1) for x in (slopes * mean, slopes)))
         inverse = np.linalg.inv(information + np.eye(ndim + 1))[:ndim]
-        pulls = sum_blocks(slopes * (inside * counts - mean), (1, *[_BLOCK] * ndim))
-        steps = inverse @ pulls.reshape(ndim + 1, -1)
+        scores = sum_blocks(slopes * (inside * counts - mean), (1, *[_BLOCK] * ndim))
+        steps = inverse @ scores.reshape(ndim + 1, -1)
         fraction += np.clip(steps.sum(axis=1), -longest, longest)
 
-    # The blocks scatter by more than counting noise if the reference is noisy or out of date.
+    # The blocks scatter by more than counting noise if the reference is noisy or has changed.
     excess = np.maximum(np.sum(steps**2, axis=1) / inverse.diagonal(), 1)
-    chances = np.exp((fit - fit.max()) / excess.max() + prior)
-    missed = np.maximum(np.abs(shifts - whole - fraction) - 1, 0)
-    return whole + fraction, excess * inverse.diagonal() + chances @ missed**2 / chances.sum()
+    probabilities = np.exp((log_likelihood - log_likelihood.max()) / excess.max() + prior)
+    distances = np.maximum(np.abs(shifts - whole - fraction) - 1, 0)
+    return (
+        whole + fraction,
+        excess * inverse.diagonal() + probabilities @ distances** 2 / probabilities.sum(),
+    )
 
 
 def is_clear(shift: Floats, variance: Floats) -> bool:
-    """Whether a shift lies so many standard errors from zero that chance cannot explain it."""
+    """Whether a shift is significant: over `_CLEAR` standard errors from zero."""
     return bool(np.sum(shift**2 / variance) > _CLEAR**2)
 
 

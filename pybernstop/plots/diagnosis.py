@@ -20,7 +20,19 @@ if TYPE_CHECKING:
 def plot_diagnosis(found: Diagnosis, *, axs: Sequence[Axes] | None = None) -> Sequence[Axes]:
     """The measured variance against the mean, with the model's curve; and the pixels left out.
 
-    `axs` are two. Each channel has a colour of its own. A dashed curve is the `alternative`.
+    Each channel has a colour of its own. A dashed curve is the diagnosis's `alternative`.
+
+    Parameters
+    ----------
+    found
+        The result of `diagnose`.
+    axs
+        Two axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    sequence of Axes
+        That of the noise, and that of the pixels left out.
 
     Examples
     --------
@@ -32,16 +44,20 @@ def plot_diagnosis(found: Diagnosis, *, axs: Sequence[Axes] | None = None) -> Se
     ['noise', 'pixels left out']
     """
     axs = or_row(axs, 2)
-    for number, own in enumerate(own for own in found.channels or [found] if own.mean.size):
-        mean = np.linspace(own.mean.min(), own.mean.max())
-        axs[0].plot(own.mean, own.variance, f"C{number}o")
-        used: dict[str, Any] = {"noise": own.noise, "dispersion": own.dispersion}
-        for law, style in [(used, "-"), (used | own.alternative, "--")][: 1 + len(own.alternative)]:
-            noise, r = law["noise"], law["dispersion"]
+    channels = [channel for channel in found.channels or [found] if channel.mean.size]
+    for number, channel in enumerate(channels):
+        mean = np.linspace(channel.mean.min(), channel.mean.max())
+        axs[0].plot(channel.mean, channel.variance, f"C{number}o")
+        used: dict[str, Any] = {"noise": channel.noise, "dispersion": channel.dispersion}
+        models = (
+            {"-": used, "--": used | channel.alternative} if channel.alternative else {"-": used}
+        )
+        for style, model in models.items():
+            noise, r = model["noise"], model["dispersion"]
             variance = noise.variance(mean) + (mean - noise.offset) ** 2 / r
             label = f"{noise}" + f", dispersion {r:.3g}" * bool(np.isfinite(r))
             axs[0].plot(mean, variance, f"C{number}{style}", label=label)
-    if 0 < len(axs[0].lines) <= 12:
+    if 0 < len(axs[0].lines) <= 12:  # a longer legend would hide the curves
         axs[0].legend(fontsize="small")
     axs[0].set(title="noise", xlabel="mean", ylabel="variance of one pixel")
     mask: Any = found.mask.data if hasattr(found.mask, "dims") else found.mask

@@ -39,10 +39,23 @@ def plot_reconstruction(
 ) -> Sequence[Axes]:
     """The counts, the dwell map if there are trials, the result, the residuals and the error.
 
-    Give the arguments that `reconstruct` had; the PSF is the result's own. `axs` are three, or four
-    with trials, and one more for the error map, if there is one. The residuals are the counts less
-    their fitted mean, in standard deviations: a good fit leaves only noise. Of a stack, the first
-    signal is shown.
+    The residuals are the counts less their fitted mean, in standard deviations: a good fit leaves
+    only noise. Of a stack, the first signal is shown.
+
+    Parameters
+    ----------
+    result
+        What `reconstruct` returned.
+    counts, trials, exposure, background, psf, boundary, mask, axes
+        The arguments that `reconstruct` had. The PSF that is used is the result's own.
+    axs
+        Three axes to draw on, or four with trials, and one more to show the error map. By default a
+        new figure is made.
+
+    Returns
+    -------
+    sequence of Axes
+        The axes that were drawn on, in that order.
 
     Examples
     --------
@@ -54,12 +67,12 @@ def plot_reconstruction(
     >>> axs[-1].get_title()
     'residuals'
     """
-    result, needed = result.compute(), 3 if trials is None else 4
+    result = result.compute()
+    needed = 3 if trials is None else 4
     with_error = result.error is not None and (axs is None or len(axs) > needed)
     axs = or_row(axs, needed + with_error)
-    left_out = np.asarray(result.ignored) | as_mask(
-        match_axes("mask", mask, counts), result.image.shape
-    )
+    masked = as_mask(match_axes("mask", mask, counts), result.image.shape)
+    left_out = np.asarray(result.ignored) | masked
     prepared = prepare(
         counts,
         axes,
@@ -72,20 +85,22 @@ def plot_reconstruction(
     )
     stack = prepared.stack
     first = (0,) * len(stack.outer)
-    own = prepared.pixels().part(first)
+    pixels = prepared.pixels().part(first)
     image = np.array(stack.split(result.image)[first], float, order="C")
     operator: Operator = Identity(image.shape)
     if result.psf is not None:
         operator = Convolution(np.asarray(result.psf)[first], image.shape, boundary)
-    model = observe(own, trials is not None, operator)
+    model = observe(pixels, trials is not None, operator)
     data = replace(model.likelihood, dispersion=float(np.asarray(result.dispersion)[first]))
     signal = operator.forward((image - model.floor) / model.unit)
-    if flux := trials is not None and exposure is not None:
-        signal = -np.expm1(-own.gain * signal)
+    if flux := trials is not None and exposure is not None:  # then `gain` is a trial's exposure
+        signal = -np.expm1(-pixels.gain * signal)
     variance = np.maximum(data.sensitivity * data.unit_variance(signal), 1e-12)
     residuals = (data.counts - data.mean(signal)) / np.sqrt(variance)
-    seen, residuals = (np.ma.masked_where(own.exposure == 0, v) for v in (own.counts, residuals))
-    plot_counts(seen, None if trials is None else own.exposure, axs=axs[: needed - 2])
+    seen, residuals = (
+        np.ma.masked_where(pixels.exposure == 0, v) for v in (pixels.counts, residuals)
+    )
+    plot_counts(seen, None if trials is None else pixels.exposure, axs=axs[: needed - 2])
     title = f"result ({np.ravel(result.method)[0]})" + (f" {list(first)}" if first else "")
     unit = "counts per unit exposure" if trials is None or flux else "probability per pulse"
     plot_image(image, ax=axs[needed - 2], title=title, label=unit)

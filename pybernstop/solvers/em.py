@@ -16,7 +16,7 @@ from pybernstop._kernels import em
 from pybernstop._threads import check_abandoned
 from pybernstop.model.operators import Operator
 
-_ROUNDING = 1e-6  # of the largest rate: above the errors of a transform in single precision
+_ROUNDING = 1e-6  # this fraction of the largest rate exceeds an FFT's single-precision errors
 
 
 class EM:
@@ -34,29 +34,34 @@ class EM:
         image: Floats,
         offset: float | Floats = 0.0,
     ):
-        self._operators, self._steps = operators, 0
+        self._operators = operators
+        self._steps = 0
         self._tiny = _ROUNDING * (float(rates.max()) or 1.0)
-        self._counts = _single(weights * (rates + self._tiny))
-        self._offset = _single(np.broadcast_to(offset + self._tiny, rates.shape))
-        self.sensitivity: Floats = np.maximum(self._adjoint(_single(weights)), 0)
-        self.image = _single(image + self._tiny)
+        self._counts = _as_float32(weights * (rates + self._tiny))
+        self._offset = _as_float32(np.broadcast_to(offset + self._tiny, rates.shape))
+        self.sensitivity: Floats = np.maximum(self._adjoint(_as_float32(weights)), 0)
+        self.image = _as_float32(image + self._tiny)
         self._ahead = self.image.copy()  # the extrapolated image, from which the next step starts
 
     def advance(
         self, steps: int, target: Floats, penalty: float | Floats, lower: float | Floats = 0.0
     ) -> Floats:
-        """The image after so many more steps. A pixel that no count sees takes the `target`."""
+        """The image after so many more `steps`, kept at or above `lower`.
+
+        A pixel that contributes to no count takes the value of the `target`.
+        """
         ahead = self._ahead
         penalty = penalty + 1e-5 * float(self.sensitivity.mean()) + 1e-30
-        scale = _single(1 / (self.sensitivity + penalty)).ravel()
-        base = _single(penalty * (target + self._tiny)).ravel() * scale
-        lower = _single(np.broadcast_to(lower, ahead.shape)).ravel()
+        scale = _as_float32(1 / (self.sensitivity + penalty)).ravel()
+        base = _as_float32(penalty * (target + self._tiny)).ravel() * scale
+        lower = _as_float32(np.broadcast_to(lower, ahead.shape)).ravel()
         for _ in range(steps):
             check_abandoned()
             self._steps += 1
-            ratios = _single(reduce(lambda x, each: each.forward(x), self._operators, ahead))
+            ratios = _as_float32(reduce(lambda x, each: each.forward(x), self._operators, ahead))
             em.divide(ratios.ravel(), self._counts.ravel(), self._offset.ravel())
-            factors, momentum = self._adjoint(ratios).ravel(), self._steps / (self._steps + 3)
+            factors = self._adjoint(ratios).ravel()
+            momentum = self._steps / (self._steps + 3)
             em.update(self.image.ravel(), ahead.ravel(), factors, scale, base, lower, momentum)
         return self.image.copy()
 
@@ -64,5 +69,5 @@ class EM:
         return reduce(lambda y, each: each.adjoint(y), reversed(self._operators), values)
 
 
-def _single(values: float | Floats) -> Floats:
+def _as_float32(values: float | Floats) -> Floats:
     return np.ascontiguousarray(values, np.float32)
