@@ -120,9 +120,8 @@ def reconstruct(
     if same_grid:
         volume = wants_volume(psf, options["method"])
         options["axes"] = signal_axes(measurement, options["axes"], volume=volume)
-    if error is not None and not (
-        psf is None and same_grid and options["method"] in _METHODS_WITH_ERRORS
-    ):
+    has_errors = psf is None and same_grid and options["method"] in _METHODS_WITH_ERRORS
+    if error is not None and not has_errors:
         raise ValueError("--error needs the method auto or learned, and no --psf or --operator")
     result = bs.reconstruct(with_names(measurement), pulses, progress=True, **options)
     shape = result.image.shape
@@ -135,10 +134,8 @@ def reconstruct(
     text = f"Shape {shape}, in {unit}{remark}"
     if measurement.background is not None and options["background"] is measurement.background:
         text += f", less the file's background of {np.mean(measurement.background):.4g}"
-    if (
-        len(names := measurement.calibration.axes) == measurement.values.ndim > 2
-        and options["axes"]
-    ):
+    names = measurement.calibration.axes
+    if len(names) == measurement.values.ndim > 2 and options["axes"]:
         text += f"; of the axes {names}, {''.join(names[i] for i in options['axes'])} make a signal"
 
     def save(_: Path) -> None:

@@ -28,7 +28,7 @@ def fit_noise(frames: ArrayLike, *, mask: ArrayLike | None = None, axes: Axes = 
 
     It is the straight line through the variance at each brightness, so the scene should have both
     dim and bright parts. Repeated frames are compared pixel by pixel, allowing for bleaching and
-    flicker. In one frame the finest detail is valid_frames for noise, so texture makes the gain too high.
+    flicker. In one frame the finest detail is taken for noise, so texture makes the gain too high.
     Unlike `diagnose`, it fits a line even to values that could be counts.
 
     A line has two parameters, and only dark frames tell offset from read noise. The `offset` found

@@ -163,15 +163,13 @@ def _fit_windows(counts: Floats, expected: Floats, window: list[int]) -> tuple[f
         weights = pairs / (1 + pairs * correlation) ** 2
         correlation = float(np.clip(weights @ (ratios[smooth] - 1) / (weights @ pairs), 0, 1))
         overlap = math.prod(_OVERLAP[n] for n in window if n > step)
-        error = max(
-            math.sqrt(2 * overlap * weights @ weights) / (weights @ pairs), _CURVATURE / size
-        )
+        error = math.sqrt(2 * overlap * weights @ weights) / (weights @ pairs)
+        error = max(error, _CURVATURE / size)
         if correlation <= 1.02 * allowed:
             break
         allowed = correlation
-    return _r_from_correlation(_shrink_excess(correlation, error), size), _r_from_correlation(
-        3 * error, size
-    )
+    correlation = _shrink_excess(correlation, error)
+    return _r_from_correlation(correlation, size), _r_from_correlation(3 * error, size)
 
 
 def _r_from_correlation(correlation: float, members: int) -> float:

@@ -55,10 +55,9 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
     # The path must be significant in a typical frame, and not only in the sum over all of them.
     excursions = (path - np.average(path, 0, 1 / variance)) / np.sqrt(count)
     lags = {1, max(count // 4, 1)}
-    moves = is_clear(excursions, variance) and any(
-        _explains_change(data, path, lag) for lag in lags
-    )
-    return path - path[0] if moves else np.zeros((count, 2))
+    if is_clear(excursions, variance) and any(_explains_change(data, path, lag) for lag in lags):
+        return np.asarray(path - path[0])
+    return np.zeros((count, 2))
 
 
 def find_corners(path: Floats) -> Integers:
@@ -97,9 +96,8 @@ def _smooth_path(measured: Floats, variance: Floats) -> Floats:
         amplitudes = (weights * (measured - centre)) @ modes
         variances = 1 + np.geomspace(1e-8, 1e3, 50)[:, None] * np.maximum(powers, 0)
         costs = np.sum(amplitudes**2 / variances + np.log(variances), axis=1)
-        fits.append(
-            (costs.min(), modes @ (amplitudes - amplitudes / variances[costs.argmin()]) / weights)
-        )
+        shrunk = amplitudes - amplitudes / variances[costs.argmin()]
+        fits.append((costs.min(), modes @ shrunk / weights))
     return np.asarray(centre + min(fits, key=lambda fit: fit[0])[1])
 
 

@@ -38,9 +38,8 @@ def filter_time(
     # The pilot's own noise is fine-grained, so a slight blur keeps it out of the time courses.
     smooth_pilot = gaussian_filter(pilot, (0, 0.6, 0.6))
     height, width = (length + -length % _SIDE + _SIDE + half for length in (rows, columns))
-    row_index, column_index = (
-        np.pad(np.arange(n), (half, 2 * _SIDE), "symmetric") for n in (rows, columns)
-    )
+    row_index = np.pad(np.arange(rows), (half, 2 * _SIDE), "symmetric")
+    column_index = np.pad(np.arange(columns), (half, 2 * _SIDE), "symmetric")
     sums = np.zeros((2, frames, height, width), np.float32)
 
     def filter_strip(top: int) -> None:
@@ -81,9 +80,8 @@ def _filter_tiles(
     # A course passes with a gain of 1/2 if its energy equals its threshold, which is about the
     # pilot's own noise. The strongest few have far higher thresholds, since each of them adds much
     # to the noise of an average of many frames. The numbers are empirical.
-    pilot_noise = (
-        np.mean((variance * exposure) @ weights / (tile_exposure * noise**2), axis=1) + 1e-12
-    )
+    pilot_noise = np.mean((variance * exposure) @ weights / (tile_exposure * noise**2), axis=1)
+    pilot_noise += 1e-12
     thresholds = pilot_noise * (0.6 + 0.07 * (frames / np.arange(frames, 0, -1)) ** 1.5)
     odds = np.maximum(energies / thresholds, 0) ** 2.5
     odds[:, -1] = 1e9  # the strongest course holds the flux, however faint that is

@@ -72,12 +72,9 @@ def find_shift(
     fraction = np.zeros(ndim)
     for longest in 0.5, 0.25, 0.125:  # on points of one pixel, full steps would overshoot
         moved = _interpolate(logs, fraction)
-        derivatives = [
-            ndimage.correlate1d(moved, [-1, 6, 0, -6, 1], axis) / 8 for axis in range(ndim)
-        ]
-        slopes = np.array(
-            [*derivatives, inside]
-        )  # of the log of the mean, by shift and by brightness
+        # The derivatives of the log of the mean, by each shift and by the brightness.
+        by_shift = [ndimage.correlate1d(moved, [-1, 6, 0, -6, 1], axis) / 8 for axis in range(ndim)]
+        slopes = np.array([*by_shift, inside])
         mean = inside * data.sensitivity * np.exp(moved)
         mean *= np.sum(inside * counts) / (mean.sum() or 1)
         information = np.inner(*(x.reshape(ndim + 1, -1) for x in (slopes * mean, slopes)))
@@ -90,10 +87,8 @@ def find_shift(
     excess = np.maximum(np.sum(steps**2, axis=1) / inverse.diagonal(), 1)
     probabilities = np.exp((log_likelihood - log_likelihood.max()) / excess.max() + prior)
     distances = np.maximum(np.abs(shifts - whole - fraction) - 1, 0)
-    return (
-        whole + fraction,
-        excess * inverse.diagonal() + probabilities @ distances** 2 / probabilities.sum(),
-    )
+    ambiguity = probabilities @ distances**2 / probabilities.sum()
+    return whole + fraction, excess * inverse.diagonal() + ambiguity
 
 
 def is_clear(shift: Floats, variance: Floats) -> bool:
