@@ -171,7 +171,7 @@ def _slope_kurtosis(signal: Floats, model: Model) -> float:
 
 
 def _suits_tv(change: Floats, signal: Floats) -> bool:
-    """Whether the `change` that sharpening made to a `signal` points to hard edges or to points.
+    """Whether the `change` that sharpening made to a `signal` suggests hard edges or points.
 
     At points it is mostly a rise, and larger than the signal. At edges it is smaller than that.
     """

@@ -41,7 +41,7 @@ def deconvolve(data: Likelihood, operator: Operator, workers: int) -> Floats:
 
 
 def limit_blurred(image: Floats, operator: Operator, upper: float) -> Floats:
-    """The image, dimmed wherever its blur would otherwise box the `upper` bound."""
+    """The image, dimmed wherever its blur would otherwise reach the `upper` bound."""
     from scipy.ndimage import maximum_filter
 
     if upper == np.inf or operator.psf is None:
@@ -95,9 +95,8 @@ def sharpen(
         # Stars and hard edges need far more sharpening than smooth tissue does.
         contrast = box_mean((em.image - rates) ** 2, 5) / halving_power
         sky = find_sky_near_stars(em.image, rates, psf)
-        return em.advance(
-            round(step_factor * steps), target, weight * strength / (1 + contrast), sky
-        )
+        penalty = weight * strength / (1 + contrast)
+        return em.advance(round(step_factor * steps), target, penalty, sky)
 
     image = run_round(rates, *_SHARPEN)
     exposure = _RINGING_EXPOSURE * strength

@@ -49,9 +49,9 @@ def plot_diagnosis(found: Diagnosis, *, axs: Sequence[Axes] | None = None) -> Se
         mean = np.linspace(channel.mean.min(), channel.mean.max())
         axs[0].plot(channel.mean, channel.variance, f"C{number}o")
         used: dict[str, Any] = {"noise": channel.noise, "dispersion": channel.dispersion}
-        models = (
-            {"-": used, "--": used | channel.alternative} if channel.alternative else {"-": used}
-        )
+        models = {"-": used}
+        if channel.alternative:
+            models["--"] = used | channel.alternative
         for style, model in models.items():
             noise, r = model["noise"], model["dispersion"]
             variance = noise.variance(mean) + (mean - noise.offset) ** 2 / r
