@@ -44,7 +44,7 @@ def _best_richardson_lucy(counts, psf, error, most=200):
     return min(tries)
 
 
-def _over_richardson_lucy(name, mean, width):
+def gain_over_richardson_lucy(name, mean, width):
     psf = _gaussian(width)
     truth, counts = blurred(name, mean, psf, 0)
     error, ours = error_against(truth), bs.reconstruct(counts, psf=psf, workers=1)
@@ -53,7 +53,9 @@ def _over_richardson_lucy(name, mean, width):
 
 def deblurring():
     """Against Richardson-Lucy at its best iteration count, in dB."""
-    gains = in_parallel(_over_richardson_lucy, [(name, *s) for name in SCENES for s in SETTINGS])
+    gains = in_parallel(
+        gain_over_richardson_lucy, [(name, *s) for name in SCENES for s in SETTINGS]
+    )
     gains = np.reshape(gains, (len(SCENES), -1))
     print(f"  at (mean count, σ) {SETTINGS}")
     for name, row in zip((*SCENES, "mean"), (*gains, gains.mean(axis=0)), strict=True):

@@ -125,7 +125,7 @@ def plant():
     target("MSE of Scan", _error("plant", 24, 0, {}), at_most=7.5e-5)
 
 
-def _steps(name, dwell, seed):
+def score_additions(name, dwell, seed):
     instrument = _instrument(name, seed)
     pilot = instrument.follow(bs.Rule.fixed(PULSES))
     sample = bs.reconstruct(*pilot, workers=1).image  # on which the rule is to spend the budget
@@ -141,7 +141,9 @@ def additions():
     groups = {"phantom": (["phantom"], 58, 6), "natural scenes": (NATURAL, 58, 2)}
     groups |= {"plant": (["plant"], 24, 1)} if measured("pulses") else {}
     for label, (names, dwell, runs) in groups.items():
-        rows = np.array(in_parallel(_steps, [(n, dwell, s) for n in names for s in range(runs)]))
+        rows = np.array(
+            in_parallel(score_additions, [(n, dwell, s) for n in names for s in range(runs)])
+        )
         gains, spent = decibels(rows[:, :1], rows[:, 1:4]).mean(axis=0), rows[:, 4].mean()
         print(f"  {label} at {dwell}: {gains.round(2)}; the rule spent {spent:.1%} of the budget")
 
