@@ -12,6 +12,7 @@ from pybernstop.model.registration import find_shift, is_clear, move
 
 _GROUP = 16  # frames that are registered together, against the sum of as many before them
 _REACH = 32  # pixels; the search extends so far from the predicted shift, or a quarter of a frame
+_FLASH = 4  # times the largest count of a typical frame
 _EXPLAINED = 0.4  # the least fraction of the change between frames that motion must account for
 _BLUR = 1.5  # pixels; the σ of a Gaussian that smooths frames before they are compared
 _UNKNOWN = 1e6  # the variance of a shift that has not been measured yet
@@ -25,6 +26,9 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
     reference holds the counts that are matched to it, or their noise would keep a frame in place.
     """
     count, *shape = data.counts.shape
+    # A cosmic ray or a flash would dominate every match, and does not move with the scene.
+    flash = data.counts > _FLASH * (np.median(data.counts.max(axis=(1, 2))) + 1)
+    data = data.only(~flash) if flash.any() else data
     frames = np.arange(count)
     reach = min(min(shape) // 4, _REACH)
     starts = [start for start in (1, 2, 4, 8, *range(_GROUP, count, _GROUP)) if start < count]
@@ -125,11 +129,7 @@ def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
         shift = path[t + lag] - path[t]
         moved = move(before, (0, *np.rint(shift)))
         moved[0] = ndimage.shift(before[0], shift, mode="nearest")
-        # Compare only pixels that stay in the frame, or moving a flash out of it would explain it.
-        weight = np.min([before[2], moved[2], move(after[2], -np.rint(shift)), after[2]], axis=0)
-        for x in before, moved, after:  # glare outside those pixels must not set the scale either
-            scale = np.sum(weight * x[0]) / max(weight.sum(), TINY) or 1
-            x[0], x[1] = x[0] / scale, x[1] / scale**2
+        weight = np.min([before[2], moved[2], after[2]], axis=0)
         change += [
             np.sum(weight * ((x[0] - after[0]) ** 2 - x[1] - after[1]))
             for x in (before, moved, (1, 0))

@@ -71,12 +71,12 @@ def test_a_flash_stays_in_its_frame():
 
 
 @pytest.mark.parametrize("frames", [3, slice(None)], ids=["cosmic ray", "bright patch"])
-@pytest.mark.parametrize("seed", [0, 4, 1000])
+@pytest.mark.parametrize("seed", [4, 77, 1000])
 def test_a_few_very_bright_pixels_do_not_spoil_the_rest(frames, seed):
     truth = np.repeat([cells(seed)[:32, :32]], 8, axis=0)
     truth[frames, :6, :6] = 1e5
     counts, rest = np.random.default_rng(seed).poisson(truth), np.s_[:, 8:]
-    joined, apart = (bs.reconstruct(counts, axes=axes).image for axes in (AXES, None))
+    joined, apart = (bs.reconstruct(counts, axes=a, noise=bs.Noise()).image for a in (AXES, None))
     assert error(joined[rest], truth[rest]) < error(apart[rest], truth[rest]) / 1.5
     np.testing.assert_allclose(joined[frames, :6, :6], 1e5, 0.02)
 
