@@ -56,11 +56,13 @@ def _jobs(shape, workers):
         "estimate": partial(bs.estimate, counts, TRIALS, PRIOR),
         "fit_prior": partial(bs.fit_prior, counts, TRIALS),
         "fit_dispersion": partial(bs.fit_dispersion, counts, axes=common["axes"]),
+        "diagnose": partial(bs.diagnose, counts, **common),
         "fit_noise": partial(bs.fit_noise, counts, axes=common["axes"]),
         "find_defects": partial(bs.find_defects, counts, axes=common["axes"]),
         "measure": partial(bs.measure, counts, _labels(truth), trials=TRIALS),
         "prox_tv": partial(bs.prox_tv, counts / 10, 0.2, **common),
         **{m: partial(fit, method=m) for m in ("tv", "log-tv", "reweighted-tv", "patch", "auto")},
+        "auto, flux": partial(fit, exposure=1.0),
         "auto, psf": partial(bs.reconstruct, soft, TRIALS, psf=psf, **common),
         "tv, psf": partial(fit, method="tv", weight=5, psf=psf, tol=1e-3),
         "wavelet": partial(fit, method="wavelet", weight=30, tol=1e-3),
@@ -122,6 +124,7 @@ def _commands(shape, folder):
             command, "simulate", folder / "rule.json", folder / "scene.npy", "-o", out
         ),
         **{m: partial(fit, "--method", m, "-o", out) for m in ("log-tv", "auto")},
+        "diagnose": partial(command, "diagnose", folder / "counts.tif", "--axes", axes),
         "measure": partial(
             command, "measure", folder / "counts.tif", folder / "labels.npy", "--trials", TRIALS
         ),

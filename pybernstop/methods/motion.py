@@ -129,7 +129,12 @@ def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
         shift = path[t + lag] - path[t]
         moved = move(before, (0, *np.rint(shift)))
         moved[0] = ndimage.shift(before[0], shift, mode="nearest")
-        weight = np.min([before[2], moved[2], after[2]], axis=0)
+        # Compare only pixels that stay in the frame, each frame over its own mean there. Otherwise
+        # moving a bright spot out of the frame would explain its flash.
+        weight = np.min([before[2], moved[2], move(after[2], -np.rint(shift)), after[2]], axis=0)
+        for x in before, moved, after:
+            scale = np.sum(weight * x[0]) / max(weight.sum(), TINY) or 1
+            x[0], x[1] = x[0] / scale, x[1] / scale**2
         change += [
             np.sum(weight * ((x[0] - after[0]) ** 2 - x[1] - after[1]))
             for x in (before, moved, (1, 0))
