@@ -65,7 +65,7 @@ class Diagnosis:
         """A sentence that names the `alternative`, or "" if there is none."""
         return "".join(
             "The variance beyond that of counts could be either noise or fine texture, and some or "
-            f"all of it was taken for texture: if it is noise, give {name}={value!r}."
+            f"all of it was taken for texture: if it is noise, give {name}={_format_option(value)}."
             for name, value in self.alternative.items()
         )
 
@@ -96,3 +96,10 @@ class Diagnosis:
         if self.psf is not None:
             lines.append(f"The PSF was {self.psf_change or 'left as it is'}.")
         return "\n".join(filter(None, lines))
+
+
+def _format_option(value: Noise | float) -> str:
+    """Python code for the `value`, to four significant digits."""
+    if not isinstance(value, Noise):
+        return f"{value:.4g}"
+    return f"Noise({', '.join(f'{name}={number:.4g}' for name, number in value.items())})"

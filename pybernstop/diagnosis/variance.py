@@ -38,6 +38,7 @@ _RANGES = {
     "fits": (4, 2.5),  # χ² for each bin
     "graded": (1.4, 2),  # the variance of the bins' means, over that which noise gives them
     "skewed": (0.5, 0.8),  # the skewness, over the least that photons have
+    "pulsed": (0.9, 0.98),  # the same in a black field, where it is large and so is precise
     "dense": (1.7, 1.3),  # the skewness: point sources have more
     "stars": (0.7, 0.55),  # the skewness that is due to point sources
     "lead": (0, CLEAR),  # in χ², of a line over a dispersion
@@ -132,12 +133,14 @@ def _judge_one_frame(own: Curve, excess: float, distinct: float, mostly_lit: boo
     """How sure it is that the `excess` is noise: white, and skewed as photons are.
 
     A flat field proves less. There the excess must be `distinct` from a grain, by its strength or
-    by following a line. If the field is mostly black, amplified photons look like point sources.
+    by following a line. If the field is mostly black, amplified photons look like point sources,
+    and only the full skewness of photons tells them from a crowd with at most one to a pixel.
     """
     graded = _judge_contrast(own)
     skewness = own.average(own.skewness) / (1 + max(graded, mostly_lit))
     starless = min(_ramp("dense", skewness), _ramp("stars", own.stars.mean()))
     white = _judge_departure(own, _measure_colour(own), excess)
+    distinct *= max(mostly_lit, _judge_skewness(own, "pulsed"))
     return white * _judge_skewness(own) * starless * max(graded, distinct)
 
 
@@ -171,10 +174,10 @@ def _judge_departure(curve: Curve, departure: float, excess: float) -> float:
     return _ramp("white", math.hypot(departure, 2 * curve.chance) / max(-math.expm1(-excess), TINY))
 
 
-def _judge_skewness(own: Curve) -> float:
+def _judge_skewness(own: Curve, evidence: str = "skewed") -> float:
     """How sure it is that the detail is as skewed as photons, which have at least σ/μ."""
     least = max(own.average(own.power**0.5 / own.mean), CLEAR * own.chance)
-    return _ramp("skewed", own.average(own.skewness) / least)
+    return _ramp(evidence, own.average(own.skewness) / least)
 
 
 def _judge_contrast(curve: Curve, caution: float = 1.0) -> float:

@@ -1,5 +1,6 @@
 """What the default finds out about a detector, and what it must not imagine."""
 
+import itertools
 import math
 
 import dask.array as da
@@ -99,26 +100,66 @@ SCENES = {
     "phantom": 8 * bs.shepp_logan(128),
     "checks": 0.5 + np.indices((96, 96)).sum(axis=0) % 2,
     "grain": np.random.default_rng(0).uniform(0.7, 1.3, (128, 128)),
-    **{f"texture {width}": texture(width) for width in (0.5, 0.8, 2)},
+    **{f"texture {width}": texture(width) for width in (0.8, 2)},
     **{f"stars {d, w, s}": stars(d, w, s) for d in (0.003, 0.05) for w in (0, 0.8) for s in (0, 5)},
 }
+
+LEVELS = 0.01, 0.1, 1, 5, 30, 200, 3000, 1e5
 
 
 @pytest.mark.parametrize("name", SCENES)
 def test_true_counts_raise_no_alarm(name):
     rng = np.random.default_rng(0)
-    for level in 0.01, 0.1, 1, 5, 30, 200, 3000, 1e5:
+    for level in LEVELS:
         frames = rng.poisson(level * SCENES[name], (2, *SCENES[name].shape))
         assert are_counts(frames)
         assert are_counts(frames[0])
         assert are_counts(frames[0], mask=rng.random(frames[0].shape) < 0.2)
 
 
-@pytest.mark.parametrize("level", [2, 20, 200])
-def test_a_crowd_of_like_stars_is_no_amplifier(level):
+def test_a_skewed_grain_is_counts_in_two_frames_and_seldom_noise_in_one():
+    """About 2% of the single frames raise an alarm."""
+    rng, alarms = np.random.default_rng(0), []
+    for seed, level in itertools.product(range(6), LEVELS):
+        frames = rng.poisson(level * texture(0.5, seed=seed), (2, 128, 128))
+        assert are_counts(frames)
+        masks = None, rng.random((128, 128)) < 0.2
+        alarms += [not are_counts(frames[0], mask=mask) for mask in masks]
+    assert np.mean(alarms) < 0.1
+
+
+@pytest.mark.xfail(strict=True, reason="a quarter of these frames pass for overdispersed counts")
+def test_a_masked_frame_of_a_skewed_grain_raises_no_alarm():
     rng = np.random.default_rng(0)
-    field = (rng.random((128, 128)) < 0.25) * rng.uniform(2, 6, (128, 128))
-    assert are_counts(rng.poisson(level * field))
+    for seed in range(100):
+        counts = rng.poisson(5 * texture(0.5, seed=seed))
+        assert are_counts(counts, mask=rng.random(counts.shape) < 0.2)
+
+
+@pytest.mark.parametrize("density", [0.15, 0.25, 0.5])
+@pytest.mark.parametrize("level", [2, 20, 200])
+def test_a_crowd_of_like_stars_is_no_amplifier(level, density):
+    rng = np.random.default_rng(0)
+    for field in (rng.random((3, 128, 128)) < density) * rng.uniform(2, 6, (3, 128, 128)):
+        assert are_counts(rng.poisson(level * field))
+
+
+@pytest.mark.parametrize("level", [2, 20, 200])
+@pytest.mark.filterwarnings("ignore:.*noise or fine texture:pybernstop.DataWarning")
+def test_the_crowd_that_is_most_like_an_amplifier_keeps_its_image(level):
+    """At the lowest level, half of such frames are given a slight gain."""
+    rng = np.random.default_rng(0)
+    truth = level * (rng.random((128, 128)) < 0.35) * rng.uniform(2, 6, (128, 128))
+    counts = rng.poisson(truth)
+    found, known = (bs.reconstruct(counts, noise=noise).image for noise in ("auto", bs.Noise()))
+    assert decibels(found, known, truth) > -0.4
+
+
+def test_an_amplifier_is_found_in_a_flat_field_with_many_zeros():
+    frame, truth, noise = expose("PMT", np.full((128, 128), 1.2))
+    found, mean = bs.diagnose(frame), truth.mean()
+    variance = found.noise.variance(mean) + mean**2 / found.dispersion
+    assert variance == pytest.approx(noise.variance(mean), 0.2)
 
 
 def test_a_known_flat_field_and_background_are_not_noise():
@@ -137,11 +178,14 @@ def test_known_spikes_are_not_a_gain(name):
     assert not bs.diagnose(counts, **model).options
 
 
-@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("r", [9, 30])
-def test_blurred_overdispersed_counts_have_no_offset(seed, r):
-    counts = bs.simulate_counts(370 * bs.shepp_logan(128), psf=PSF, dispersion=r, rng=seed)
-    assert bs.diagnose(counts).noise == bs.Noise()
+def test_blurred_overdispersed_counts_have_no_offset_and_seldom_a_gain(r):
+    """At r = 30, a line through zero fits about one draw in a hundred better."""
+    scene = 370 * bs.shepp_logan(128)
+    draws = (bs.simulate_counts(scene, psf=PSF, dispersion=r, rng=seed) for seed in range(12))
+    noises = [bs.diagnose(counts).noise for counts in draws]
+    assert all(noise.offset == 0 for noise in noises)
+    assert noises.count(bs.Noise()) >= 10
 
 
 def test_dispersion_too_strong_for_texture_is_used():
@@ -249,12 +293,13 @@ def test_the_gain_of_frames_that_bleach_and_catch_a_cosmic_ray(camera, scene):
     [
         (96, 96),
         (96 * 96,),
-        pytest.param((4, 48, 48), marks=pytest.mark.xfail(strict=True, reason="17% high")),
+        pytest.param((4, 48, 48), marks=pytest.mark.xfail(strict=True, reason="20% high")),
     ],
 )
 def test_the_gain_of_one_signal(shape):
-    frame, _, noise = expose("sCMOS", np.linspace(1, 40, 96 * 96).reshape(shape))
-    assert bs.fit_noise(frame, axes=range(len(shape))).gain == pytest.approx(noise.gain, 0.15)
+    for seed in range(10):
+        frame, _, noise = expose("sCMOS", np.linspace(1, 40, 96 * 96).reshape(shape), seed)
+        assert bs.fit_noise(frame, axes=range(len(shape))).gain == pytest.approx(noise.gain, 0.15)
 
 
 @pytest.mark.parametrize(

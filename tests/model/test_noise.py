@@ -88,12 +88,12 @@ def test_the_parts_of_a_camera_frame_are_uncorrelated():
 @pytest.mark.parametrize("camera", ["sCMOS", "EMCCD less its dark frame"])
 @pytest.mark.parametrize("method", ["auto", "tv"])
 def test_dark_regions_are_not_biased(camera, method):
-    photons = np.where(X < 64, 0.05, 5)
-    frame, _, noise = expose(camera, photons)
-    found = bs.reconstruct(frame, noise=noise, method=method).image
-    assert abs(np.mean((found - frame)[X < 56])) < 0.03 * CAMERAS[camera][0] * (
-        1 + (method == "tv")
-    )
+    """The mean of one frame's dark part scatters by 0.01 photons, so several are averaged."""
+    photons, shifts = np.where(X < 64, 0.05, 5), []
+    for seed in range(10 if method == "auto" else 1):
+        frame, _, noise = expose(camera, photons, seed)
+        shifts.append((bs.reconstruct(frame, noise=noise, method=method).image - frame)[X < 56])
+    assert abs(np.mean(shifts)) < 0.03 * CAMERAS[camera][0] * (1 + (method == "tv"))
 
 
 def test_the_image_goes_negative_only_with_the_data():
