@@ -1,7 +1,8 @@
 """What the default finds out about a detector, and what it must not imagine."""
 
-import itertools
 import math
+from functools import partial
+from itertools import islice
 
 import dask.array as da
 import numpy as np
@@ -27,8 +28,8 @@ def texture(width, contrast=0.3, seed=0):
     return np.exp(contrast * field / field.std())
 
 
-def stars(density, width, sky):
-    rng = np.random.default_rng(0)
+def stars(density, width, sky, seed=0):
+    rng = np.random.default_rng(seed)
     field = ndimage.gaussian_filter(
         rng.lognormal(size=(128, 128)) * (rng.random((128, 128)) < density), width
     )
@@ -52,7 +53,9 @@ def test_a_common_factor_is_divided_out(factor, level):
     counts = np.random.default_rng(0).poisson(level * cells())
     found = bs.reconstruct(factor * counts.astype(np.result_type(factor, "f4")))
     assert found.noise.gain == pytest.approx(factor, 1e-5)
-    np.testing.assert_allclose(found.image / factor, bs.reconstruct(counts).image, 1e-3)
+    np.testing.assert_allclose(
+        found.image / factor, bs.reconstruct(counts).image, 1e-3, level / 1e3
+    )
 
 
 def test_a_camera_whose_bits_were_shifted():
@@ -104,36 +107,39 @@ SCENES = {
     **{f"stars {d, w, s}": stars(d, w, s) for d in (0.003, 0.05) for w in (0, 0.8) for s in (0, 5)},
 }
 
-LEVELS = 0.01, 0.1, 1, 5, 30, 200, 3000, 1e5
+del SCENES["stars (0.05, 0, 5)"], SCENES["stars (0.003, 0.8, 0)"]
+HARD_SCENES = {
+    "skewed grain": partial(texture, 0.5, 0.3),
+    "pixel stars on a sky": partial(stars, 0.05, 0, 5),
+    "sparse stars on black": partial(stars, 0.003, 0.8, 0),
+}
+
+
+def find_alarms(scene, seed=0):
+    """Whether two frames, one, and a masked one raise an alarm, at each of eight levels."""
+    rng = np.random.default_rng(seed)
+    for level in 0.01, 0.1, 1, 5, 30, 200, 3000, 1e5:
+        frames = rng.poisson(level * scene, (2, *scene.shape))
+        yield not are_counts(frames)
+        yield not are_counts(frames[0])
+        yield not are_counts(frames[0], mask=rng.random(scene.shape) < 0.2)
 
 
 @pytest.mark.parametrize("name", SCENES)
 def test_true_counts_raise_no_alarm(name):
-    rng = np.random.default_rng(0)
-    for level in LEVELS:
-        frames = rng.poisson(level * SCENES[name], (2, *SCENES[name].shape))
-        assert are_counts(frames)
-        assert are_counts(frames[0])
-        assert are_counts(frames[0], mask=rng.random(frames[0].shape) < 0.2)
+    assert not any(find_alarms(SCENES[name]))
 
 
-def test_a_skewed_grain_is_counts_in_two_frames_and_seldom_noise_in_one():
-    """About 2% of the single frames raise an alarm."""
-    rng, alarms = np.random.default_rng(0), []
-    for seed, level in itertools.product(range(6), LEVELS):
-        frames = rng.poisson(level * texture(0.5, seed=seed), (2, 128, 128))
-        assert are_counts(frames)
-        masks = None, rng.random((128, 128)) < 0.2
-        alarms += [not are_counts(frames[0], mask=mask) for mask in masks]
-    assert np.mean(alarms) < 0.1
+@pytest.mark.parametrize("name", HARD_SCENES)
+def test_hard_scenes_seldom_raise_an_alarm(name):
+    assert np.mean([list(find_alarms(HARD_SCENES[name](seed), seed)) for seed in range(4)]) < 0.1
 
 
-@pytest.mark.xfail(strict=True, reason="a quarter of these frames pass for overdispersed counts")
-def test_a_masked_frame_of_a_skewed_grain_raises_no_alarm():
-    rng = np.random.default_rng(0)
-    for seed in range(100):
-        counts = rng.poisson(5 * texture(0.5, seed=seed))
-        assert are_counts(counts, mask=rng.random(counts.shape) < 0.2)
+@pytest.mark.xfail(strict=True, reason="1 to 2% of the images raise one")
+@pytest.mark.parametrize("name", HARD_SCENES)
+def test_hard_scenes_raise_no_alarm(name):
+    for seed in range(60):
+        assert not any(find_alarms(HARD_SCENES[name](seed), seed))
 
 
 @pytest.mark.parametrize("density", [0.15, 0.25, 0.5])
@@ -195,15 +201,25 @@ def test_dispersion_too_strong_for_texture_is_used():
     assert error(found.image, truth) < 3
 
 
+def mildly_dispersed_stacks(seed=0):
+    """Twelve stacks, and the variance found in each at 40 counts, where the truth is 93."""
+    scene = np.broadcast_to(40 * cells(seed), (12, 3, 96, 96))
+    stacks = bs.simulate_counts(scene, dispersion=30, rng=seed)
+    return stacks, [x.noise.variance(40) + 40**2 / x.dispersion for x in map(bs.diagnose, stacks)]
+
+
 def test_mild_dispersion_is_sure_from_repeated_frames_and_seldom_missed_in_one():
-    stacks = bs.simulate_counts(
-        np.broadcast_to(40 * cells(), (12, 3, 96, 96)), dispersion=30, rng=0
-    )
-    for frames in stacks:
-        found = bs.diagnose(frames)
-        assert found.noise.variance(40) + 40**2 / found.dispersion == pytest.approx(93, 0.2)
+    stacks, variances = mildly_dispersed_stacks()
+    assert min(variances) > 0.8 * 93
+    assert np.median(variances) == pytest.approx(93, 0.2)
     alone = [bs.diagnose(frames[0]) for frames in stacks]
     assert sum(found.dispersion < 40 or bool(found.alternative) for found in alone) >= 9
+
+
+@pytest.mark.xfail(strict=True, reason="some stacks give 20 to 60% too much")
+def test_mild_dispersion_is_never_overstated():
+    for seed in range(30):
+        assert max(mildly_dispersed_stacks(seed)[1]) < 1.2 * 93
 
 
 def test_a_stack_has_one_model_in_memory_on_dask_and_as_a_volume():
@@ -261,10 +277,22 @@ def test_counts_that_were_stretched_to_sixteen_bits():
     assert decibels(found.image / factor, bs.reconstruct(COUNTS).image, 3 * cells()) > -0.1
 
 
-def test_a_camera_is_found_under_a_psf():
-    frame, _, noise = expose("EMCCD", ndimage.convolve(5 * cells(), PSF / PSF.sum()))
-    found, known = (bs.reconstruct(frame, psf=PSF, noise=n).image for n in ("auto", noise))
-    assert decibels(found, known, 200 + 150 * cells()) > -0.4
+def compare_under_a_psf():
+    """For each of many scenes, the decibels of the default over the camera's known noise."""
+    for seed in range(24):
+        scene = 5 * cells(seed)
+        frame, _, noise = expose("EMCCD", ndimage.convolve(scene, PSF / PSF.sum()), seed)
+        found, known = (bs.reconstruct(frame, psf=PSF, noise=n).image for n in ("auto", noise))
+        yield decibels(found, known, 200 + 30 * scene)
+
+
+def test_a_camera_is_found_under_a_psf_on_average():
+    assert np.mean(list(islice(compare_under_a_psf(), 4))) > -1
+
+
+@pytest.mark.xfail(strict=True, reason="a third of the frames get no line, and lose about 1 dB")
+def test_a_camera_is_always_found_under_a_psf():
+    assert all(gain > -0.4 for gain in compare_under_a_psf())
 
 
 def test_the_tiles_of_a_mosaic_share_one_noise(monkeypatch):
