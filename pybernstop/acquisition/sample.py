@@ -100,7 +100,8 @@ class Sample:
         if not self.shift.any():
             side = math.ceil((counts.size / math.prod(cell) / _SCREENED_PIXELS) ** (1 / len(cell)))
             shift, variance = self._find_first_shift(new, cell, side)
-            if is_clear(shift, variance):
+            # Single pixels decide if the cells show a drift, or are too coarse to rule one out.
+            if is_clear(shift, variance) or not is_clear(np.array(_LEAST_SHIFT), variance.max()):
                 shift, variance = self._find_first_shift(new, pixel, 1)
             clear = is_clear(shift, _SELECTION * variance)
             if not (clear and math.hypot(*self.offset + shift) > _LEAST_SHIFT):
