@@ -1,4 +1,4 @@
-"""What ``"auto"`` does with a PSF: the learned prior's image, mixed with at most one other.
+"""What ``"auto"`` does with a PSF: the learned prior's image, mixed with another.
 
 Reweighted TV does better on flat regions and on bright points, and a sum of Gaussian blobs on very
 smooth scenes. Neither helps an ordinary image, so each is tried only where the counts suggest it.
@@ -35,7 +35,7 @@ from pybernstop.model.smoothing import blurred, box_mean, mean_where_seen
 from pybernstop.solvers.iteration import ROUGH, Control, Solution
 from pybernstop.solvers.solve import solve
 
-_METHODS_1D = REWEIGHTED_TV, SMOOTH  # in one dimension these beat the learned prior, and are faster
+_METHODS_1D = REWEIGHTED_TV, SMOOTH  # a line is half their blend and half the learned prior's image
 _LEARNED_ALONE = Choice({}, {"learned": 1.0})
 _LARGEST_CROP = {1: (2**16,), 2: (256, 256), 3: (24, 40, 40)}  # on which trial fits are made
 _FEWEST = 1000  # pixels or counts; with fewer, the comparison of two images is mostly noise
@@ -57,7 +57,9 @@ def choose_deconvolution(model: Model, rng: np.random.Generator, control: Contro
         return _LEARNED_ALONE
     if len(model.operator.shape) == 1:
         data, _ = denoise_signal(model.likelihood, control.workers)
-        return choose_blend(_METHODS_1D, replace(model, likelihood=data), rng, control)
+        blend = choose_blend(_METHODS_1D, replace(model, likelihood=data), rng, control)
+        halves = {name: part / 2 for name, part in blend.mixture.items()}
+        return Choice(blend.weights, {"learned": 0.5, **halves})
     model = crop_to_brightest(model)
     if (other := _suggest_method(model, control.workers)) is None:
         return _LEARNED_ALONE
@@ -87,8 +89,10 @@ def fit_deconvolution(model: Model, choice: Choice, control: Control) -> Fit:
     if not model.likelihood.counts.any():
         return Fit(np.zeros(model.operator.shape))
     data, (signal, _) = denoise_signal(model.likelihood, control.workers)
-    if len(signal.shape) == 1 and "learned" not in choice.mixture:
+    if len(signal.shape) == 1 and choice.weights:
         fit = fit_blend(_METHODS_1D, replace(model, likelihood=data), choice, control)
+        learned = sharpen(data, signal, model.operator, control.workers)
+        fit = fit._replace(image=fit.image + choice.mixture["learned"] * learned)
     elif model.saturated is not None:
         fit = Fit(
             _deconvolve_saturated(data, signal, model.saturated, model.operator, control.workers)
