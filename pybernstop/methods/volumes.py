@@ -20,6 +20,7 @@ from pybernstop.methods.pilot import make_pilot
 from pybernstop.methods.time_filter import filter_time
 from pybernstop.model.likelihoods import Likelihood, NegativeBinomial
 from pybernstop.model.registration import move, subpixel_gain
+from pybernstop.model.smoothing import box_mean
 
 _MOST_FRAMES, _MOST_VOXELS = 160, 2**25  # in a window; these bound the memory that is used
 _FEWEST_FRAMES = 16  # a window of no more than this is never halved
@@ -76,7 +77,8 @@ def _denoise_window(data: Likelihood, path: Floats, workers: int) -> tuple[Float
             [subpixel_gain(image, x) for x in fractions - fractions.mean(axis=0)], np.float32
         )
     # Divided by their variance over their mean, counts of any likelihood are like Poisson counts.
-    fano = np.maximum(1 + data.curvature * (alone + data.offset), LEAST_FANO_FACTOR)
+    # That ratio comes from a local mean, because weights that follow the noise would bias the rate.
+    fano = np.maximum(1 + data.curvature * (box_mean(alone, 3) + data.offset), LEAST_FANO_FACTOR)
     counts, exposure, baseline = (
         align(x / fano) for x in (data.counts, unit * data.sensitivity, data.baseline)
     )
