@@ -18,15 +18,29 @@ RULES = {
 Y, X = np.indices((96, 96))
 
 
-def cells(seed=0):
+def draw_cells(discs, spots):
     """Discs with bright rims, and spots, on the grid of `Y` and `X`. The mean is 1."""
-    rng, scene = np.random.default_rng(seed), np.full(X.shape, 0.2)
-    for y, x, radius, level in rng.uniform([0, 0, 6, 0.4], [96, 96, 12, 1], (9, 4)):
+    scene = np.full(X.shape, 0.2)
+    for y, x, radius, level in discs:
         distance = np.hypot(Y - y, X - x) - radius
         scene += level * (0.5 * (distance < 0) + np.exp(-(distance**2) / 3))
-    for y, x in rng.uniform(0, 96, (8, 2)):
+    for y, x in spots:
         scene += 2 * np.exp(-((Y - y) ** 2 + (X - x) ** 2) / 3)
     return scene / scene.mean()
+
+
+def cells(seed=0):
+    """Cells at random places."""
+    rng = np.random.default_rng(seed)
+    discs = rng.uniform([0, 0, 6, 0.4], [96, 96, 12, 1], (9, 4))
+    return draw_cells(discs, rng.uniform(0, 96, (8, 2)))
+
+
+# A crop of random cells may be blank. These are spread evenly, so that every crop holds detail.
+EVEN_CELLS = draw_cells(
+    [(15 + n // 3 * 32, 12 + n % 3 * 32 + n, 7 + n % 4, 1 - n / 15) for n in range(9)],
+    [(5 + 12 * n, (30 + 37 * n) % 96) for n in range(8)],
+)
 
 
 def error(image, truth):

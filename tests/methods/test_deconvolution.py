@@ -5,7 +5,7 @@ import warnings
 import dask.array as da
 import numpy as np
 import pytest
-from scenes import PHANTOM, PSF, STRIPES, X, Y, cells, error
+from scenes import EVEN_CELLS, PHANTOM, PSF, STRIPES, X, Y, cells, error
 from scipy import ndimage, signal, sparse, special
 
 import pybernstop as bs
@@ -117,8 +117,8 @@ def test_a_right_psf_is_left_alone_on_a_field_of_stars(stars, counts, width, see
 
 
 def test_it_sharpens_a_line():
-    counts = bs.simulate_counts(truth := 5 * TRUTH[::12].ravel(), psf=1.8, rng=0)
-    assert gain(image(counts, psf=1.8), image(counts), truth) > 1
+    counts = bs.simulate_counts(truth := 100 * EVEN_CELLS[::6].ravel(), psf=1.8, rng=0)
+    assert gain(image(counts, psf=1.8), image(counts), truth) > 2
 
 
 def test_a_thin_volume_keeps_the_flux_of_its_middle_plane():

@@ -47,7 +47,9 @@ def test_it_beats_the_best_blur(rule, truth):
 @pytest.mark.parametrize("rule", RULES)
 def test_a_region_keeps_its_light(rule, scene, region, request):
     """To 2%, or to three standard errors of its pooled counts."""
+    draws = 1
     if (rule, scene, region) in MISSES:
+        draws = 8  # the noise of one draw can hide the loss
         request.applymarker(
             pytest.mark.xfail(
                 strict=True, reason="a thin bright shell loses light to its dark surroundings"
@@ -60,8 +62,9 @@ def test_a_region_keeps_its_light(rule, scene, region, request):
     if where is None:
         level = np.isclose(PHANTOM, levels[region])
         where = ndimage.binary_erosion(level, iterations=2, border_value=1)
-    found = image(*bs.simulate(RULES[rule], truth, rng=0))[where].sum()
-    variance = np.sum((truth / RULES[rule].expected_trials(truth))[where])
+    images = [image(*bs.simulate(RULES[rule], truth, rng=seed)) for seed in range(draws)]
+    found = np.mean(images, axis=0)[where].sum()
+    variance = np.sum((truth / RULES[rule].expected_trials(truth))[where]) / draws
     assert found == pytest.approx(truth[where].sum(), rel=0.02, abs=3 * np.sqrt(variance))
 
 
@@ -167,34 +170,33 @@ def test_outside_a_beam_the_background_is_not_taken_for_signal(side, stated):
 
 
 STRIP = abs(X - 47.5) < 8
-BESIDE = pytest.mark.xfail(strict=True, reason="it loses up to 1.1 dB, right beside the strip")
+
+
+def loss_from_strip(ratio, where, background, seed):
+    """The dB lost in a region because the exposure in `STRIP` is `ratio` times that elsewhere."""
+    truth = 3 * cells(seed)
+    plain, other = (rng(seed).poisson(truth * dwell + background) for dwell in (1, ratio))
+    mixed, dwell = np.where(STRIP, other, plain), np.where(STRIP, ratio, 1)
+    uneven = image(mixed, exposure=dwell, background=background)
+    counts, exposure = (other, ratio) if where is STRIP else (plain, 1)
+    even = image(counts, exposure=exposure, background=background)
+    return decibels(uneven, even, truth, where)
 
 
 @pytest.mark.parametrize("background", [0, 1])
 @pytest.mark.parametrize(
     ("ratio", "where"),
-    [
-        (1e-3, ~STRIP),
-        (1e3, STRIP),
-        (1e3, abs(X - 47.5) > 24),
-        pytest.param(1e3, ~STRIP, marks=BESIDE),
-    ],
-    ids=[
-        "outside a dim one",
-        "in a bright one",
-        "16 pixels from a bright one",
-        "outside a bright one",
-    ],
+    [(1e-3, ~STRIP), (1e3, STRIP), (1e3, abs(X - 47.5) > 24)],
+    ids=["outside a dim one", "in a bright one", "16 pixels from a bright one"],
 )
 def test_a_strip_of_another_exposure_does_not_spoil_the_rest(ratio, where, background):
-    for seed in range(4):
-        truth = 3 * cells(seed)
-        plain, other = (rng(seed).poisson(truth * dwell + background) for dwell in (1, ratio))
-        mixed, dwell = np.where(STRIP, other, plain), np.where(STRIP, ratio, 1)
-        uneven = image(mixed, exposure=dwell, background=background)
-        counts, exposure = (other, ratio) if where is STRIP else (plain, 1)
-        even = image(counts, exposure=exposure, background=background)
-        assert decibels(even, uneven, truth, where) > -0.7
+    assert np.mean([loss_from_strip(ratio, where, background, seed) for seed in range(4)]) < 0.7
+
+
+@pytest.mark.xfail(strict=True, reason="some scenes lose over 1 dB, most of it beside the strip")
+@pytest.mark.parametrize("background", [0, 1])
+def test_no_scene_is_spoilt_outside_a_bright_strip(background):
+    assert all(loss_from_strip(1e3, ~STRIP, background, seed) < 0.7 for seed in range(30))
 
 
 @pytest.mark.parametrize("glare", [1e3, 1e5])

@@ -43,10 +43,11 @@ def test_shifts_are_found_to_within_their_errors(case):
 
 @pytest.mark.parametrize("level", [0.02, 1, 1000])
 def test_a_still_scene_shows_no_clear_shift_against_a_denoised_reference(level):
-    rng = np.random.default_rng(0)
-    for seed in range(10):
+    rng, alarms = np.random.default_rng(0), 0
+    for seed in range(30):
         before, after = (observe(spots(seed=seed), rng, level) for _ in range(2))
-        assert not is_clear(*find_shift(after, posterior(before).mean))
+        alarms += is_clear(*find_shift(after, posterior(before).mean))
+    assert alarms <= 1  # any test of significance has a false alarm now and then
 
 
 def test_a_third_of_a_pixel_is_clear_at_a_few_counts():
@@ -76,7 +77,9 @@ def test_moving_by_whole_pixels_agrees_with_scipy(shift, fill):
 def test_the_gain_accounts_for_a_fraction_of_a_pixel():
     fraction = np.array([0.4, -0.3])
     moved = spots() * subpixel_gain(spots(), fraction)
-    assert np.std(moved - spots(fraction)) < 0.2 * np.std(spots() - spots(fraction))
+    inner = np.s_[3:-3, 3:-3]  # at the edges, light comes in that the image does not show
+    after, before = (np.std((x - spots(fraction))[inner]) for x in (moved, spots()))
+    assert after < 0.2 * before
 
 
 def test_points_on_a_background_show_no_false_shift_under_very_uneven_exposure():

@@ -79,8 +79,8 @@ def test_uneven_regions_are_measured_truly(rule, kind, rng):
 
 @pytest.mark.parametrize("kind", ["slope", "edge", "grain", "spot"])
 def test_large_regions_are_measured_after_the_first_photon(kind, rng):
-    scene = draw_scene(kind, rng)
-    labels = np.kron(np.arange(1, 17).reshape(4, 4), np.ones((2 * SIDE, 2 * SIDE), int))
+    scene = np.tile(draw_scene(kind, rng), (2, 2))
+    labels = np.kron(LABELS, np.ones((2, 2), int))
     counts, trials = acquire(FIRST, scene, rng)
     assert counts.sum() / trials.sum() < 0.8 * scene.mean()
     assert_true_to(bs.measure(counts, labels, trials, workers=1), scene, labels, 0.1, 0.6)
