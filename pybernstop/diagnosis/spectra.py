@@ -58,7 +58,8 @@ class Curve(NamedTuple):
 
     def average(self, values: Floats) -> Any:
         """The mean of `values` over the bins, weighted by their precision."""
-        return np.average(values, axis=-1, weights=self.error**-2)
+        precision = self.error**-2
+        return np.sum(values * precision, axis=-1) / precision.sum()
 
     def median(self, values: Floats) -> float:
         """Their median, weighted likewise."""

@@ -60,6 +60,13 @@ def identify_noise(runs: Sequence[Pixels], dispersion: float | None, image: bool
     curve = measure_curve(runs, True) or own
     variance, correlation = estimate_variance(curve)
     mean, error, found = curve.mean, curve.error, replace(found, mean=curve.mean, variance=variance)
+    as_counts = replace(found, reason="The variance is that of counts, and of the scene's texture.")
+    if (
+        step >= 1
+        and _measure_excess(curve, step) < _RANGES["excess"][0]
+        and not _judge_deficit(curve, step)
+    ):
+        return as_counts
     # A variance that is too low leaves noise in the image, which costs far more than the reverse.
     variance = variance * (1 + 2 * curve.chance)
     line, misfit = fit_line(mean, variance, error, correlation)
@@ -86,7 +93,7 @@ def identify_noise(runs: Sequence[Pixels], dispersion: float | None, image: bool
     if possible:
         found = replace(found, alternative={"dispersion": r} if dispersed else {"noise": line})
     if not belief:
-        return replace(found, reason="The variance is that of counts, and of the scene's texture.")
+        return replace(as_counts, alternative=found.alternative)
     if dispersed:
         return replace(found, dispersion=r / belief, reason="The variance follows μ + μ²/r.")
     between = variance**belief * (step * mean) ** (1 - belief)
