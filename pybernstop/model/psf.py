@@ -78,6 +78,8 @@ def resample_psf(psf: Floats, factors: Sequence[float]) -> Floats:
     halves = [math.ceil(f * (n // 2 + 0.5) - 0.5) for f, n in zip(factors, psf.shape, strict=True)]
     check_size("the resampled psf", tuple(2 * half + 1 for half in halves), MAX_PSF_PIXELS)
     for axis, (half, factor) in enumerate(zip(halves, factors, strict=True)):
+        if factor == 1 and psf.shape[axis] % 2:
+            continue
         edges = (np.arange(-half, half + 2) - 0.5) / factor + psf.shape[axis] // 2
         psf = _rebin(psf, edges, axis)
     return psf

@@ -58,7 +58,7 @@ def test_empty_histograms_warn_and_still_plot(run, command, shape):
 
 
 def test_a_ptu_file_needs_no_option(run, measured_data):
-    summary = run.json(f"lifetime {measured_data / 'pulses/plant.ptu'} -o tau.tif")
+    summary = run.json(f"lifetime {measured_data.as_posix()}/pulses/plant.ptu -o tau.tif")
     assert summary["found"] == 1
     assert 0.3 < summary["lifetime"]["5%"] < 1 < 2 < summary["lifetime"]["95%"] < 3
     assert bs.read("tau.tif").calibration.steps.keys() == {"X", "Y"}
