@@ -18,4 +18,4 @@ def measured_data():
     folder = os.environ.get("PYBERNSTOP_DATA")
     if not folder or not Path(folder).is_dir():
         pytest.skip("needs measured data: set PYBERNSTOP_DATA to its folder")
-    return Path(folder)
+    return Path(folder).resolve()  # some tests change the working folder
