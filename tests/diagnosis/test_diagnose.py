@@ -111,7 +111,7 @@ def test_a_frame_less_its_minimum_is_still_a_cameras():
 )
 def test_a_defect_of_a_camera_spoils_only_itself(where, value, dtype):
     frames, *_ = expose("sCMOS", np.stack([5 * cells()] * 4))
-    spoilt = np.where(where, value, frames).astype(dtype)
+    spoilt = np.where(where, value, frames.astype(dtype))
     for some in 0, slice(None):
         found, clean = bs.diagnose(spoilt[some]), bs.diagnose(frames[some], mask=where)
         assert np.all(found.mask == where)
