@@ -163,11 +163,14 @@ def coverage():
                     np.mean((low < truth) & (truth < high)),
                     np.mean(abs(found.lifetime - truth) < 1.96 * found.error),
                     regions.error.mean() / regions.mean.std(ddof=1),
+                    regions.error.mean() / np.sqrt(np.mean((regions.mean - truth) ** 2)),
                 ]
             )
         target(f"{kind}, regions", np.mean(scores, 0)[0], at_least=0.9)
         target(f"{kind}, pixels", np.mean(scores, 0)[1], at_least=0.85)
-        print(f"  {kind}, a region's error over their scatter: {np.median(scores, 0)[2]:.1f}")
+        scatter, actual = np.median(scores, 0)[2:]
+        print(f"  {kind}, a region's error over their scatter: {scatter:.1f}")
+        print(f"  {kind}, and over their RMS distance from the truth: {actual:.1f}")
 
 
 def depth_maps():

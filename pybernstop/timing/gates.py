@@ -130,12 +130,11 @@ def fit_background(gates: Gates, counts: Floats, exposure: Floats) -> Gates:
         gates, mixing=gates.mixing * min(0.01 + (_MIXING * breadth) ** 2, 0.5), background=level
     )
     background_weights = _solve_weights(gates, total, gates.even, gates.slopes)
-    variance = _apply_weights(
-        gates, background_weights, rows, counts / photons[:, None], photons, level
-    )[1]
+    fractions = counts / photons[:, None]
+    _, noise, bias = _apply_weights(gates, background_weights, rows, fractions, photons, level)
     dark, afterpulses = amounts[-2:] / (exposure.sum(), total)
     rate = np.average(photons / exposure, weights=photons)
-    error = np.sum(1 / variance) ** -0.5
+    error = np.sum(1 / (noise**2 + bias**2)) ** -0.5
     return replace(gates, dark=dark, afterpulses=afterpulses, rate=rate, background_error=error)
 
 
@@ -159,20 +158,22 @@ def estimate_lifetimes(gates: Gates, sums: Floats, photons: Floats, typical: flo
     level = np.minimum(gates.afterpulses + gates.dark * exposure, 1)  # the background's fraction
 
     rows = _find_rows(gates, without_background, fractions)
-    own, variance = _apply_weights(gates, background_weights, rows, fractions, count, level)
+    own, noise, bias = _apply_weights(gates, background_weights, rows, fractions, count, level)
+    variance = noise**2 + bias**2
     # The level moves towards the pixel's own if the two differ by over three standard errors, or if
     # they differ by over √2 in most pixels.
     squares = (own - level) ** 2 / (variance + _BACKGROUND_ERROR**2 + gates.instrument.misfit)
-    kept = 1 - 1 / np.maximum(squares / 9, max(np.median(squares) / 2, 1)) ** 2
-    level = np.clip(level + kept * (own - level), 0, 0.99)
+    refitted = 1 - 1 / np.maximum(squares / 9, max(np.median(squares) / 2, 1)) ** 2
+    level = np.clip(level + refitted * (own - level), 0, 0.99)
 
     rows = _find_rows(gates, weights, fractions - np.outer(level, gates.even))
-    # The two errors add linearly, because a mixture biases both in the same direction.
-    error = np.sqrt(kept * variance + gates.background_error**2)
-    error *= abs(np.interp(rows, np.arange(_ROWS), weights @ gates.even))
-    error += np.sqrt(_apply_weights(gates, weights, rows, fractions, count, level)[1])
+    _, noise, bias = _apply_weights(gates, weights, rows, fractions, count, level)
+    level_error = np.sqrt(refitted * variance + gates.background_error**2)
+    # A mixture biases the lifetime directly and through the background, both in one direction, so
+    # those two errors add linearly. Shot noise is independent of them.
+    bias += level_error * abs(np.interp(rows, np.arange(_ROWS), weights @ gates.even))
     lifetimes = _interpolate_lifetimes(gates, rows)
-    error = np.minimum(lifetimes * error / (1 - level), gates.lifetimes[-1])
+    error = np.minimum(lifetimes * np.hypot(noise, bias) / (1 - level), gates.lifetimes[-1])
     return np.reshape([lifetimes, error], (2, *photons.shape))
 
 
@@ -198,17 +199,18 @@ def _apply_weights(
     fractions: Floats,
     photons: Floats,
     level: Floats | float,
-) -> tuple[Floats, Floats]:
-    """The `fractions` summed with the weights in these `rows` of the `table`, and the variance.
+) -> tuple[Floats, Floats, Floats]:
+    """The `fractions` summed with the weights in these `rows` of the `table`, and two errors.
 
-    They are fractions of so many `photons`, of which the fraction `level` is background.
+    They are fractions of so many `photons`, of which the fraction `level` is background. The first
+    error is their shot noise. The second is the typical bias from mixtures and from time zero.
     """
     row, squares = np.rint(rows).astype(int), table**2
     noise = (1 - level) * np.vecdot(squares, gates.decays)[row]
     noise += level * (squares @ gates.even)[row]
     noise = np.maximum(noise, np.vecdot(squares[row], fractions)) / photons
     bias = np.einsum("rg,rgh,rh->r", table, gates.mixing + gates.timing, table)[row]
-    return np.vecdot(table[row], fractions), noise + (1 - level) ** 2 * bias
+    return np.vecdot(table[row], fractions), np.sqrt(noise), (1 - level) * np.sqrt(abs(bias))
 
 
 def _find_rows(gates: Gates, weights: Floats, signal: Floats) -> Floats:

@@ -217,6 +217,13 @@ def test_errors_cover_the_truth_and_are_of_the_size_of_the_scatter(mixture):
     assert np.median(result.regions.error) < 4 * result.regions.mean.std()
 
 
+def test_the_error_of_a_dim_region_is_close_to_its_shot_noise():
+    labels = 1 + np.arange(24 * 24).reshape(24, 24) // 4
+    counts = draw(30 * decay(3, **COARSE), (4, 24, 24, 64))
+    regions = found(counts, labels=labels).regions
+    assert 0.85 < np.median(regions.error) / regions.mean.std() < 1.15
+
+
 def test_a_region_has_the_lifetime_of_its_own_photons_only():
     labels = np.zeros((24, 24), int)
     labels[:12], labels[18:20, 10:12] = 1, 3
