@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from pybernstop._checks import Booleans, Floats, Integers
 from pybernstop.acquisition.sample import Sample, move_map
 from pybernstop.denoiser.posterior import Posterior
-from pybernstop.model.binning import sum_blocks
+from pybernstop.model.binning import fill_blocks, sum_blocks
 from pybernstop.model.likelihoods import Binomial
 from pybernstop.stopping.posterior import detection_chance
 
 _ERROR_EXPONENT = 0.5  # a in squared error ∝ trials^−a; below 1, since finer detail becomes visible
+_POWER = 1 / (1 + _ERROR_EXPONENT)  # the best dwell grows as this power of the variance
 _UNRESOLVED = 0.1  # the variance of texture within a large cell, over that of its counting noise
 _WIDEST_BLUR = 6.0  # pixels; a wider blur costs time and changes little
 _LEAST_DWELL = 0.04  # of the dwell where most trials go, so that dim points can still be found
@@ -27,16 +28,6 @@ def find_block_maxima(values: NDArray[Any], block: tuple[int, ...]) -> NDArray[A
     for axis, side in enumerate(block):
         if side > 1:
             values = np.maximum.reduceat(values, np.arange(0, values.shape[axis], side), axis)
-    return values
-
-
-def fill_blocks(
-    values: NDArray[Any], block: tuple[int, ...], shape: tuple[int, ...]
-) -> NDArray[Any]:
-    """An array of this `shape`, with each block's value in all its pixels."""
-    for axis, side in enumerate(block):
-        if side > 1:
-            values = values.take(np.arange(shape[axis]) // side, axis)
     return values
 
 
@@ -65,19 +56,17 @@ def choose_dwell(
         dwell = np.ones_like(price)
     else:
         sizes = sum_blocks(move_map(active, -sample.shift, "edge"), cell, np.uint16)
-        dwell = _choose_dwell_at_equal_prices(data, image, sizes) / price ** (
-            1 / (1 + _ERROR_EXPONENT)
-        )
+        dwell = _choose_dwell_at_equal_prices(data, image, sizes) / price**_POWER
 
-    common = tuple(np.gcd(cell, block))  # the largest bins that divide both cells and blocks
+    common = np.gcd(cell, block)  # the largest bins that divide both cells and blocks
     pixels = sum_blocks(active, common, np.uint16)
     sizes = sum_blocks(active, block, np.int32)
 
     def average_over_blocks(values: Floats) -> Floats:
-        values = fill_blocks(values, tuple(np.floor_divide(cell, common)), pixels.shape)
+        values = fill_blocks(values, cell // common, pixels.shape)
         sums = sum_blocks(
             pixels * move_map(values, sample.shift, "edge"),
-            tuple(np.floor_divide(block, common)),
+            block // common,
             float,
         )
         return np.asarray(sums[sizes > 0] / sizes[sizes > 0])
@@ -100,12 +89,11 @@ def _choose_dwell_at_equal_prices(data: Binomial, image: Posterior, sizes: Integ
     from scipy.ndimage import gaussian_filter
 
     mean = image.mean
-    power = 1 / (1 + _ERROR_EXPONENT)
     variance = _UNRESOLVED * (sizes > 4) * data.unit_variance(mean) / np.maximum(data.exposure, 1)
     variance = (variance + image.variance + 1e-30) * (sizes > 0)
     wanted = (
         variance * np.maximum(data.exposure / np.maximum(sizes, 1), 1) ** _ERROR_EXPONENT
-    ) ** power
+    ) ** _POWER
     # The variance of one trial, at one standard error above the mean in case the pixel is bright.
     noise = data.unit_variance(np.clip(mean + np.sqrt(variance), 1e-12, 0.99)) / (
         1 - data.background
@@ -115,7 +103,7 @@ def _choose_dwell_at_equal_prices(data: Binomial, image: Posterior, sizes: Integ
     # any of those improve it. So its dwell is spread over them, with more for the noisier ones.
     averaged = 1 / (np.average(variance * data.exposure / noise, weights=variance) + 1e-30)
     width = min(math.sqrt(max(averaged - 1, 0)), _WIDEST_BLUR)
-    weights = noise**power * (sizes > 0)
+    weights = noise**_POWER * (sizes > 0)
     wanted = gaussian_filter(wanted, width, truncate=2.5) * weights
     return np.asarray(wanted / (gaussian_filter(weights, width, truncate=2.5) + 1e-30))
 

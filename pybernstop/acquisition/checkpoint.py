@@ -16,9 +16,13 @@ FORMAT, VERSION = "pybernstop scan", 3
 # Each member is named after the attribute that it keeps. Those of the Sample have a prefix, since
 # "counts", "trials" and "background" are the corrected data, which every command reads.
 SETTINGS = "budget", "min_trials", "max_trials", "block", "burst", "detection_cost", "follow"
-PROGRESS = "idle", "pending", "made", "detections", "open_counts", "open_trials"
+SCHEDULE = "idle", "pending", "made", "detections"
 SAMPLE = "counts", "trials", "background", "shift", "offset", "gain", "bleaching", "rate_sums"
-_SINCE_VERSION_2 = {"target": 0, "follow": True, "open_counts": 0, "open_trials": 0} | {
+_ADDED_IN_VERSION_3 = {
+    "target": 0,
+    "follow": True,
+    "open_counts": 0,
+    "open_trials": 0,
     "sample_shift": 0,
     "sample_offset": 0,
     "sample_gain": 1,
@@ -57,13 +61,21 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     if version != str(VERSION):  # the sample was taken to be still
         members |= {f"sample_{name}": members[name] for name in ("counts", "trials", "background")}
         members |= {"made": members["trials"], "detections": np.sum(members["counts"])}
-        members |= _SINCE_VERSION_2 | {"detector_background": members["background"]}
+        members |= _ADDED_IN_VERSION_3 | {"detector_background": members["background"]}
     return members
 
 
-def as_saved(name: str, values: Any, initial: Any, shape: tuple[int, ...]) -> Any:
-    """A checked member, of the same kind as the `initial` value in a new scan of this `shape`."""
-    checked = (as_counts if np.asarray(initial).dtype.kind == "i" else as_finite)(name, values)
-    if not (checked.ndim or np.ndim(initial)):
-        return checked.item()
-    return broadcast(name, checked, np.shape(initial) or shape)
+def restore(
+    places: dict[str, tuple[object, str]], members: dict[str, Any], shape: tuple[int, ...]
+) -> None:
+    """Put the `members` in a new scan of this `shape`. Each place is an object and its attribute.
+
+    A member is checked to be of the same kind as the initial value that it replaces.
+    """
+    for name, (owner, attribute) in places.items():
+        initial = np.asarray(getattr(owner, attribute))
+        value = (as_counts if initial.dtype.kind == "i" else as_finite)(name, members[name])
+        if value.ndim or initial.ndim:
+            setattr(owner, attribute, broadcast(name, value, initial.shape or shape))
+        else:
+            setattr(owner, attribute, value.item())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pybernstop._checks import Floats, Integers
+from pybernstop.acquisition.accuracy import estimate_error
 from pybernstop.denoiser.posterior import Posterior, posterior
 from pybernstop.model.binning import sum_blocks
 from pybernstop.model.likelihoods import Binomial
@@ -46,6 +47,7 @@ class Sample:
     # Σ rate/variance and Σ 1/variance, over the rates of bleaching that the passes showed.
     rate_sums: Floats = field(default_factory=lambda: np.zeros(2))
     _images: dict[tuple[int, ...], Posterior] = field(default_factory=dict)
+    _error: float | None = None
 
     def correct(self, counts: Integers, trials: Integers) -> Binomial:
         """The data with which a sample that neither moves nor bleaches would give these counts."""
@@ -58,6 +60,13 @@ class Sample:
         if cell not in self._images:
             self._images[cell] = Posterior(*np.array(posterior(data, self.workers), np.float32))
         return data, self._images[cell]
+
+    def estimate_error(self, seed: int) -> float:
+        """The RMS error of the image over its RMS."""
+        if self._error is None:
+            data, image = self.reconstruct((1,) * self.counts.ndim)
+            self._error = estimate_error(data, image, seed, self.workers)
+        return self._error
 
     def add_pass(
         self,
@@ -82,7 +91,7 @@ class Sample:
             new = _bin_cells(_apply_efficiency(counts, trials, background, gain), cell)
             self._fit_bleaching(new, _average_dose(trials, cell), cell)
         self.counts, self.trials = add_counts(self.counts, counts), add_counts(self.trials, trials)
-        self._images.clear()
+        self._images, self._error = {}, None
         if self.shift.any():
             weight = trials / np.maximum(self.trials, 1)
             self.gain = self.gain + weight * (gain - self.gain)
@@ -121,18 +130,16 @@ class Sample:
     ) -> tuple[Floats, Floats]:
         """The shift of a pass and its variance, in cells that are binned by a further `side`."""
         new = _bin_cells(new, cell)
-        sides = (side,) * len(cell)
         weights = new.sensitivity + 1e-6
-        image = sum_blocks(weights * self._predict_bleached_image(cell), sides) / sum_blocks(
-            weights, sides
-        )
-        new = _bin_cells(new, sides)
-        scale = np.multiply(sides, cell)
+        weighted = weights * self._predict_bleached_image(cell)
+        image = sum_blocks(weighted, side) / sum_blocks(weights, side)
+        new = _bin_cells(new, side)
+        scale = np.multiply(side, cell)
         shift, variance = find_shift(new, image, 0, _REACH)
         # Along stripes, or by a period of a grating, a jump can fit better merely because it moves
         # the image's noise. So it counts only if it changes the image by more than that noise.
         mean, noise = self.reconstruct(cell)[1]
-        change = np.sum((move_map(mean, np.rint(shift) * sides, "edge") - mean) ** 2)
+        change = np.sum((move_map(mean, np.rint(shift) * side, "edge") - mean) ** 2)
         if 0 < change < 4 * noise.sum():
             shift, variance = find_shift(new, image, 0, 0)
         return scale * shift, scale**2 * variance + _SHIFT_ERROR**2
@@ -213,7 +220,7 @@ def _apply_efficiency(
     return Binomial(counts, np.maximum(trials * factor, counts), stray)
 
 
-def _bin_cells(data: Binomial, cell: tuple[int, ...]) -> Binomial:
+def _bin_cells(data: Binomial, cell: int | tuple[int, ...]) -> Binomial:
     """The data summed over cells, as floats."""
     counts, trials = (sum_blocks(values, cell, float) for values in (data.counts, data.exposure))
     stray = data.background

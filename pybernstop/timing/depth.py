@@ -15,7 +15,7 @@ from pybernstop._progress import Progress, progress_bar
 from pybernstop._threads import count_workers
 from pybernstop.denoiser import denoise
 from pybernstop.inputs.histograms import as_efficiency, label_maps, prepare_histograms
-from pybernstop.model.binning import sum_blocks
+from pybernstop.model.binning import fill_blocks, sum_blocks
 from pybernstop.timing.histograms import (
     count_waiting_pulses,
     measure_dispersion,
@@ -151,7 +151,7 @@ def _analyse_image(
     # The range wraps, so the gates are taken in order from the one with the fewest returns.
     emptiest = occupied.sum((0, 1)).argmin()
     occupied[..., emptiest] &= occupied.sum(-1) < occupied.shape[-1]  # leave some background
-    profile = profile.repeat(step)[:bins] * live
+    profile = fill_blocks(profile, step, [bins]) * live
 
     # A gate's height is its count rate over that of the whole histogram. `background` is the height
     # without a return.
@@ -187,8 +187,7 @@ def _analyse_image(
     position, energy, noise, spread = choose_surfaces(estimate_gates(), photons.shape, bins, step)
     signal = intensity * np.sqrt(energy * step / np.sum(np.correlate(gate, pulse, "full") ** 2))
     error = np.hypot(np.minimum(_POSITION_NOISE * sigma * noise, bins), spread)
-    tile_rows, tile_columns = (np.arange(length) // TILE for length in photons.shape)
-    found = surface[np.ix_(tile_rows, tile_columns)] & (energy > 0)
+    found = fill_blocks(surface, TILE, photons.shape) & (energy > 0)
     return np.where(found, [position, signal, error], no_surface)
 
 
@@ -217,9 +216,8 @@ def _sum_background(
 ) -> tuple[Floats, Floats]:
     """Each pixel's photons in the bins far from any return, and their exposure times `profile`."""
     photons, exposure = np.empty((2, *counts.shape[:2]))
-    tile_columns = np.arange(counts.shape[1]) // TILE
     for y in range(len(counts)):
-        free = ~occupied[y // TILE, tile_columns].repeat(step, -1)[:, : len(live)] & live
+        free = ~fill_blocks(occupied[y // TILE], (TILE, step), counts.shape[1:]) & live
         exposure[y] = np.vecdot(free * waiting[y % len(waiting)], np.float32(profile))
         photons[y] = np.sum(counts[y], -1, float, where=free)
     return photons, exposure

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pybernstop._checks import Booleans, Floats
-from pybernstop.model.binning import sum_blocks
+from pybernstop.model.binning import fill_blocks, sum_blocks
 
 TILE = 4  # the side of the smallest tiles, in pixels
 _ENDS: Any = ("constant", "constant", "wrap")  # filters wrap round in time only
@@ -84,8 +84,7 @@ def find_returns(
         least = (1 + _PROFILE_ERROR**2 * mean) * np.log(seen.size / chance, dtype=np.float32)
         hit = (seen > mean) & (kl_div(seen, mean, out=mean) > least)
         hit = maximum_filter(hit, (3, 3, 2 * reach + 1), mode=_ENDS)
-        rows, columns = (np.arange(length) // half for length in cells.shape[:2])
-        return np.asarray(hit[rows][:, columns])
+        return fill_blocks(hit, (half, half, 1), cells.shape)
 
     profile = fit_profile(~occupied)
     profile = fit_profile(~test_squares(~occupied, 1))  # without the bright returns, this time
