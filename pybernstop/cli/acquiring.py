@@ -11,12 +11,14 @@ from pybernstop import plots
 from pybernstop._checks import Integers
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.forward_model import optics_options, take_psf
-from pybernstop.cli.parameters import (
+from pybernstop.cli.loading import (
     Source,
-    loaded,
+    choose_axes,
+    load_arrays,
+)
+from pybernstop.cli.parameters import (
     number_or_source,
     options_of,
-    signal_axes,
     source,
 )
 from pybernstop.files.writing import SUFFIXES
@@ -42,7 +44,7 @@ def simulate(rule: Source, scene: Source, **options: Any) -> Outcome:
       pybernstop simulate rule.json scene.tif --rng 0 -o run.npz --plot run.png
     """
     saved, truth = bs.Rule.load(rule.path), scene.read()
-    options = loaded(options)
+    options = load_arrays(options)
     background = saved.background if options["background"] is None else options["background"]
     return _describe_counts(
         truth.calibration, *bs.simulate(saved, truth.values, **options), background
@@ -71,9 +73,9 @@ def simulate_counts(scene: Source, **options: Any) -> Outcome:
     """
     truth = scene.read()
     psf, _ = take_psf(options, truth)
-    options["axes"] = signal_axes(truth, options["axes"], volume=wants_volume(psf))
+    options["axes"] = choose_axes(truth, options["axes"], volume=wants_volume(psf))
     return _describe_counts(
-        truth.calibration, bs.simulate_counts(truth.values, psf=psf, **loaded(options))
+        truth.calibration, bs.simulate_counts(truth.values, psf=psf, **load_arrays(options))
     )
 
 

@@ -16,7 +16,11 @@ import click
 from pybernstop import ConvergenceWarning
 from pybernstop._atomic import atomic_write
 from pybernstop._progress import clear_bar, progress_bar
-from pybernstop.cli.parameters import INPUTS, SETTINGS, Source
+from pybernstop.cli.loading import (
+    INPUTS,
+    SETTINGS,
+    Source,
+)
 from pybernstop.cli.record import as_json, make_record
 from pybernstop.files.fits import open_fits
 from pybernstop.files.ome_zarr import is_zarr
@@ -77,14 +81,12 @@ class Command(click.Command):
         self.writes, self.figure, self.each = writes, figure, each
         kind, text = ("DIR", "A folder") if figure else ("FILE", f"A file: {', '.join(writes)}")
         text += ". Or a folder, for any number of inputs." if each else "."
-        own = [
-            click.Option(["-o", "--output"], metavar=kind, required=not optional, help=text),
-            click.Option(
-                ["--plot"], type=Path, metavar="FILE", help="A .png, .pdf or .svg figure."
-            ),
-            click.Option(["--json"], is_flag=True, help="Print the result as JSON."),
-        ]
-        self.params = [*own[:1], *self.params, *own[2 if figure else 1 :]]
+        output = click.Option(["-o", "--output"], metavar=kind, required=not optional, help=text)
+        plot = click.Option(
+            ["--plot"], type=Path, metavar="FILE", help="A .png, .pdf or .svg figure."
+        )
+        json = click.Option(["--json"], is_flag=True, help="Print the result as JSON.")
+        self.params = [output, *self.params, *([] if figure else [plot]), json]
 
     def invoke(self, context: click.Context) -> None:
         """Run once, or once for each input if the output is a folder."""

@@ -11,19 +11,17 @@ import pybernstop as bs
 from pybernstop import plots
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.forward_model import optics_options, take_psf
-from pybernstop.cli.parameters import (
+from pybernstop.cli.loading import (
     Source,
-    choose_background,
-    loaded,
-    noise_options,
-    number_or_auto,
-    number_or_source,
-    options_of,
+    attach_names,
+    choose_axes,
+    load_model,
     read_counts_and_trials,
-    signal_axes,
+)
+from pybernstop.cli.parameters import (
+    noise_options,
+    options_of,
     source,
-    with_names,
-    with_noise,
 )
 from pybernstop.files.writing import SUFFIXES
 from pybernstop.inputs.axes import wants_volume
@@ -34,9 +32,9 @@ from pybernstop.inputs.axes import wants_volume
 @options_of(
     bs.diagnose,
     trials=(),
-    dispersion=(number_or_auto, "r, in variance = mean + mean^2 / r; inf is Poisson."),
+    dispersion=(),
     exposure=(),
-    background=(number_or_source, "Stray counts or, with trials, their probability per pulse."),
+    background=(),
     psf=(),
     boundary=(),
     mask=(source, "1 where a pixel is to be ignored."),
@@ -57,11 +55,10 @@ def diagnose(counts: Source, trials: float | Source | None, **options: Any) -> O
       pybernstop diagnose frame.tif --psf bead.tif -o mask.tif
     """
     measurement, pulses = read_counts_and_trials(counts, trials, lazy=True)
-    options["background"] = choose_background(measurement, options["background"])
     psf, _ = take_psf(options, measurement)
-    options = with_noise(loaded(options, measurement)) | {"psf": psf}
-    options["axes"] = signal_axes(measurement, options["axes"], volume=wants_volume(psf, "auto"))
-    diagnosis = bs.diagnose(with_names(measurement), pulses, **options)
+    options = load_model(options, measurement) | {"psf": psf}
+    options["axes"] = choose_axes(measurement, options["axes"], volume=wants_volume(psf, "auto"))
+    diagnosis = bs.diagnose(attach_names(measurement), pulses, **options)
     lines = [str(diagnosis)]
     if "noise" in diagnosis.options and not any(np.ndim(x) for _, x in diagnosis.noise.items()):
         flags = (f"--{name} {value:.6g}" for name, value in diagnosis.noise.items())

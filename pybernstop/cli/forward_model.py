@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -10,10 +9,18 @@ import numpy as np
 
 import pybernstop as bs
 from pybernstop._warnings import warn
-from pybernstop.cli.parameters import INPUTS, Source, option
+from pybernstop.cli.loading import (
+    INPUTS,
+    Source,
+)
+from pybernstop.cli.parameters import (
+    join_options,
+    option,
+)
 from pybernstop.diagnosis.psf import clean_psf
+from pybernstop.files.measurement import Steps
 from pybernstop.files.sparse import read_sparse
-from pybernstop.files.units import LENGTHS, unit_symbol
+from pybernstop.files.units import convert_step
 from pybernstop.model.psf import as_psf, resample_psf
 
 _OPTICS = {
@@ -24,20 +31,14 @@ _OPTICS = {
     "pixel_size": "In micrometres. By default, the file's.",
     "z_step": "In micrometres. By default, the file's; without one, planes are kept apart.",
 }
-
-
-def optics_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a command an option for each of these parameters of `microscope_psf`."""
-    for name, text in reversed(_OPTICS.items()):
-        command = option(name, float, text)(command)
-    return command
+optics_options = join_options([option(name, float, text) for name, text in _OPTICS.items()])
 
 
 def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]:
     """Remove the PSF's entries from `options`, and give the PSF and a remark on its origin."""
     psf = options.pop("psf")
     optics = {name: value for name in _OPTICS if (value := options.pop(name)) is not None}
-    steps = _steps_in_micrometres(counts)
+    steps = _convert_to_micrometres(counts)
     if optics:
         if psf is not None or not {"na", "wavelength"} <= set(optics):
             raise ValueError("a microscope's PSF needs --na and --wavelength, and no --psf")
@@ -54,7 +55,7 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
         return psf, ""
     psf_file = psf.read()
     values = psf_file.values
-    psf_steps = _steps_in_micrometres(psf_file)
+    psf_steps = _convert_to_micrometres(psf_file)
     comparable = [a for a in psf_steps.keys() & steps.keys() if psf_steps[a][1] == steps[a][1]]
     factors = [
         psf_steps[a][0] / steps[a][0] if a in comparable else 1 for a in psf_file.calibration.axes
@@ -71,14 +72,9 @@ def take_psf(options: dict[str, Any], counts: bs.Measurement) -> tuple[Any, str]
     return resample_psf(psf, factors), "; PSF resampled to the image's pixels"
 
 
-def _steps_in_micrometres(measurement: bs.Measurement) -> dict[str, tuple[float, str]]:
-    """The size and the unit of the step along each axis, with lengths converted to µm."""
-    return {
-        axis: (size * (known[0] / 1e-6), "µm")
-        if (known := LENGTHS.get(unit_symbol(unit)))
-        else (size, unit)
-        for axis, (size, unit) in measurement.calibration.steps.items()
-    }
+def _convert_to_micrometres(measurement: bs.Measurement) -> Steps:
+    """The step along each axis, with lengths in µm."""
+    return {axis: convert_step(step, "µm") for axis, step in measurement.calibration.steps.items()}
 
 
 def load_operator(source: Source) -> Any:

@@ -10,20 +10,18 @@ import numpy as np
 import pybernstop as bs
 from pybernstop import plots
 from pybernstop.cli.command import Command, Outcome
-from pybernstop.cli.parameters import (
+from pybernstop.cli.loading import (
     Source,
-    choose_background,
-    loaded,
+    attach_names,
+    load_model,
     name_unit,
+    read_counts_and_trials,
+)
+from pybernstop.cli.parameters import (
     noise_options,
-    number_or_auto,
-    number_or_source,
     option,
     options_of,
-    read_counts_and_trials,
     source,
-    with_names,
-    with_noise,
 )
 from pybernstop.cli.table import format_table, join_regions, load_labels
 from pybernstop.files.tables import tabulate_regions, write_table
@@ -37,9 +35,10 @@ from pybernstop.inputs.labels import name_frame_axes
     bs.measure,
     trials=(),
     exposure=(),
-    background=(number_or_source, "Stray counts or, with trials, their probability per pulse."),
-    dispersion=(number_or_auto, "r, in variance = mean + mean^2 / r; inf is Poisson."),
+    background=(),
+    dispersion=(),
     mask=(source, "1 where a pixel is to be ignored."),
+    workers=(),
 )
 @noise_options
 @option("photons", default=False)
@@ -60,11 +59,10 @@ def measure(
       pybernstop measure frame.tif cells.tif --gain 2.2 --offset 100 --read 3 --photons -o table.csv
     """
     found, pulses = read_counts_and_trials(counts, trials)
-    options["background"] = choose_background(found, options["background"])
-    values = with_names(found)
+    values = attach_names(found)
     layers, names = load_labels(labels, found)
     unit = name_unit(pulses, options["photons"])
-    options = with_noise(loaded(options, found))
+    options = load_model(options, found)
     regions = join_regions([bs.measure(values, layer, pulses, **options) for layer in layers])
     outer_letters = name_frame_axes(layers[0], values)
     table = tabulate_regions(regions, level, outer_letters, found.calibration, names)
@@ -73,16 +71,9 @@ def measure(
     if pulses is None:
         lines[-1] += f"; {noise.flat[0]}, dispersion {dispersion.flat[0]:.4g}"
         lines[-1] += " in the first signal" * (noise.size > 1)
-
-    summary: dict[str, Any] = {
-        "unit": unit,
-        "level": level,
-        **table,
-        "dispersion": regions.dispersion,
-    }
-    summary["noise"] = np.frompyfunc(bs.Noise.summary, 1, 1)(noise)
+    noises = np.frompyfunc(bs.Noise.summary, 1, 1)(noise)
     return Outcome(
-        summary,
+        {"unit": unit, "level": level, **table, "dispersion": regions.dispersion, "noise": noises},
         "\n".join(lines),
         lambda path: write_table(path, table),
         lambda axs: plots.plot_regions(regions, level=level, label=unit, ax=axs[0]),

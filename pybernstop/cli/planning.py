@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 import pybernstop as bs
 from pybernstop import plots
 from pybernstop._atomic import atomic_write
 from pybernstop.cli.command import Command, Outcome
-from pybernstop.cli.parameters import (
+from pybernstop.cli.loading import (
     Source,
-    choose_background,
+    read_pilot,
+)
+from pybernstop.cli.parameters import (
     option,
-    read_counts_and_trials,
     source,
     whole_numbers,
 )
@@ -48,11 +48,10 @@ def plan(pilot: Source, trials: float | Source | None, **options: Any) -> Outcom
       pybernstop plan pilot.ptu --target 0.05
       pybernstop plan pilot.tif --trials 200 --detection-cost 30 --json
     """
-    counts, pulses = read_counts_and_trials(pilot, trials, required=True)
-    options["background"] = float(np.mean(choose_background(counts, options["background"])))
+    options |= read_pilot(pilot, trials, options["background"])
     sides = options.pop("block")
     block = sides if len(sides) > 1 else sides[0]
-    forecast = bs.plan(counts.values, pulses, block=block, progress=True, **options)
+    forecast = bs.plan(block=block, progress=True, **options)
 
     def save(path: Path) -> None:
         with atomic_write(path) as stream:

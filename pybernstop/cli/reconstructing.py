@@ -14,25 +14,23 @@ from pybernstop import plots
 from pybernstop._extras import import_extra
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.forward_model import load_operator, optics_options, take_psf
-from pybernstop.cli.parameters import (
+from pybernstop.cli.loading import (
     SETTINGS,
     Source,
-    any_source,
-    choose_background,
-    loaded,
+    attach_names,
+    choose_axes,
+    load_model,
     name_unit,
+    read_counts_and_trials,
+)
+from pybernstop.cli.parameters import (
+    any_source,
     noise_options,
     number_or_auto,
-    number_or_source,
     option,
     options_of,
-    read_counts_and_trials,
-    signal_axes,
     source,
-    target,
     whole_numbers,
-    with_names,
-    with_noise,
 )
 from pybernstop.cli.streaming import compute_into
 from pybernstop.files.hyperstack import central_piece
@@ -56,9 +54,9 @@ _PLOT_OPTIONS = ("exposure", "background", "psf", "boundary", "mask", "axes")
     weight=(number_or_auto, "Multiplies the penalty; more is smoother. A number needs a --method."),
     solver=(str, "auto or spiral."),
     wavelet=(str, "A PyWavelets name."),
-    dispersion=(number_or_auto, "r, in variance = mean + mean^2 / r; inf is Poisson."),
+    dispersion=(),
     exposure=(),
-    background=(number_or_source, "Stray counts or, with trials, their probability per pulse."),
+    background=(),
     psf=(),
     boundary=(),
     operator=(
@@ -76,7 +74,7 @@ _PLOT_OPTIONS = ("exposure", "background", "psf", "boundary", "mask", "axes")
 @noise_options
 @option("photons", default=False)
 @optics_options
-@option("error", target, "Also write each pixel's standard error to this file.")
+@option("error", Path, "Also write each pixel's standard error to this file.")
 @click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
 def reconstruct(
     counts: Source,
@@ -110,20 +108,19 @@ def reconstruct(
     if scheduler:
         da = import_extra("dask.array", "dask", "--scheduler")
         measurement = replace(measurement, values=da.asarray(measurement.values))
-    options["background"] = choose_background(measurement, options["background"])
     psf, remark = take_psf(options, measurement)
     same_grid = options["operator"] is None  # the image has the pixels of the counts
     if not same_grid:
         options["operator"] = load_operator(options["operator"])
     unit = name_unit(pulses if options["exposure"] is None else None, options["photons"])
-    options = with_noise(loaded(options, measurement)) | {"psf": psf}
+    options = load_model(options, measurement) | {"psf": psf}
     if same_grid:
         volume = wants_volume(psf, options["method"])
-        options["axes"] = signal_axes(measurement, options["axes"], volume=volume)
+        options["axes"] = choose_axes(measurement, options["axes"], volume=volume)
     has_errors = psf is None and same_grid and options["method"] in _METHODS_WITH_ERRORS
     if error is not None and not has_errors:
         raise ValueError("--error needs the method auto or learned, and no --psf or --operator")
-    result = bs.reconstruct(with_names(measurement), pulses, progress=True, **options)
+    result = bs.reconstruct(attach_names(measurement), pulses, progress=True, **options)
     shape = result.image.shape
     lazy = not isinstance(measurement.values, np.ndarray)
     output = click.get_current_context().meta[SETTINGS]["output"]
@@ -152,7 +149,7 @@ def reconstruct(
                 plots.plot_image(piece, ax=ax, title=f"{name}, in the middle")
         elif same_grid:
             model = {name: options[name] for name in _PLOT_OPTIONS}
-            plots.plot_reconstruction(result, with_names(measurement), pulses, axs=axs, **model)
+            plots.plot_reconstruction(result, attach_names(measurement), pulses, axs=axs, **model)
         else:
             plots.plot_image(result.image, ax=axs[0], title="result", label=unit)
 

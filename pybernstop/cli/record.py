@@ -12,7 +12,9 @@ import click
 
 from pybernstop import __version__
 from pybernstop._json import plain
-from pybernstop.cli.parameters import Source
+from pybernstop.cli.loading import (
+    Source,
+)
 
 
 def make_record(

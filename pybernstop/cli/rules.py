@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-import numpy as np
 
 import pybernstop as bs
 from pybernstop import plots
 from pybernstop.cli.command import Command, Outcome
-from pybernstop.cli.parameters import (
+from pybernstop.cli.loading import (
     Source,
-    choose_background,
-    loaded,
+    load_arrays,
+    read_pilot,
+)
+from pybernstop.cli.parameters import (
     option,
     options_of,
-    read_counts_and_trials,
     source,
 )
 
@@ -63,12 +63,11 @@ def design(
     if prior and not pilot and trials is None:
         assumed = bs.Beta(*prior)
     elif pilot and not prior:
-        counts, pulses = read_counts_and_trials(pilot, trials, required=True)
-        options["background"] = float(np.mean(choose_background(counts, options["background"])))
-        assumed = bs.fit_prior(counts.values, pulses, background=options["background"])
+        data = read_pilot(pilot, trials, options["background"])
+        assumed, options["background"] = bs.fit_prior(**data), data["background"]
     else:
         raise click.UsageError("give either --prior, or --pilot with any --trials")
-    rule = bs.design(assumed, **loaded(options))
+    rule = bs.design(assumed, **load_arrays(options))
     return _describe_rule(rule, rule.save)
 
 

@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 
 import pybernstop as bs
-from pybernstop.cli.parameters import Source, matched, with_names
+from pybernstop.cli.loading import (
+    Source,
+    attach_names,
+    match_names,
+)
 from pybernstop.files.rois import ROI_SUFFIXES
 from pybernstop.files.tables import Table
 from pybernstop.inputs.preparation import Named
@@ -21,8 +25,8 @@ def load_labels(source: Source, found: bs.Measurement) -> tuple[list[Any], list[
     There are several images only for ROIs that overlap. Measure each, then `join_regions`.
     """
     if source.path.suffix.lower() not in ROI_SUFFIXES:
-        return [matched(source.read(), found)], []
-    (layers, names, axes), values = bs.read_rois(source.path, found), with_names(found)
+        return [match_names(source.read(), found)], []
+    (layers, names, axes), values = bs.read_rois(source.path, found), attach_names(found)
     if isinstance(values, Named):
         return [Named(layer, tuple(values.dims[axis] for axis in axes)) for layer in layers], names
     return layers, names

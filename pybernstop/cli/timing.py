@@ -14,15 +14,16 @@ import pybernstop as bs
 from pybernstop import plots
 from pybernstop._warnings import warn
 from pybernstop.cli.command import Command, Outcome
-from pybernstop.cli.parameters import (
+from pybernstop.cli.loading import (
     Source,
+    attach_names,
+    load_trials,
+)
+from pybernstop.cli.parameters import (
     any_source,
-    matched,
     number_or_source,
     option,
     source,
-    target,
-    with_names,
 )
 from pybernstop.cli.table import format_table, join_regions, load_labels
 from pybernstop.files.tables import tabulate_regions, write_table
@@ -51,12 +52,12 @@ _efficiency = option("efficiency", source, "The relative width of each bin.")
 @_trials
 @_efficiency
 @option("labels", source, "1, 2, ... in the regions and 0 elsewhere, or ImageJ's ROIs.")
-@option("table", target, "Also write each region's mean lifetime to this .csv file.")
+@option("table", Path, "Also write each region's mean lifetime to this .csv file.")
 @option("level", float, "The confidence level of the regions' intervals.", 0.95)
-@option("error", target, "Also write the lifetime's standard error to this file.")
-@option("intensity", target, "Also write the photons in each pixel to this file.")
-@option("real", target, "Also write the phasor's G, not calibrated, to this file.")
-@option("imag", target, "Also write the phasor's S to this file.")
+@option("error", Path, "Also write the lifetime's standard error to this file.")
+@option("intensity", Path, "Also write the photons in each pixel to this file.")
+@option("real", Path, "Also write the phasor's G, not calibrated, to this file.")
+@option("imag", Path, "Also write the phasor's S to this file.")
 @_axis
 @option("workers")
 def lifetime(
@@ -81,13 +82,13 @@ def lifetime(
     step = options["bin_width"] or options["period"] / found.values.shape[-1]
     options |= {name: _read_curve(options[name], step) for name in ("response", "efficiency")}
     layers, names = load_labels(labels, pixels) if labels else ([None], [])
-    results = [bs.lifetime(with_names(found), labels=x, progress=True, **options) for x in layers]
+    results = [bs.lifetime(attach_names(found), labels=x, progress=True, **options) for x in layers]
     outcome = _make_outcome(results[0], "intensity", "ns", "pixel", pixels, extra_paths)
     if not labels:
         return outcome
 
     regions = join_regions([x.regions for x in results if x.regions])
-    outer_letters = name_frame_axes(layers[0], with_names(pixels))
+    outer_letters = name_frame_axes(layers[0], attach_names(pixels))
     rows = tabulate_regions(regions, level, outer_letters, found.calibration, names)
 
     def save(output: Path) -> None:
@@ -107,8 +108,8 @@ def lifetime(
 @option("bin_width", float, "In metres. By default from the file, or else depth is in bins.")
 @_trials
 @_efficiency
-@option("error", target, "Also write the depth's standard error to this file.")
-@option("signal", target, "Also write the photons that each surface returns to this file.")
+@option("error", Path, "Also write the depth's standard error to this file.")
+@option("signal", Path, "Also write the photons that each surface returns to this file.")
 @_axis
 @option("workers")
 def depth(histograms: Source, **options: Any) -> Outcome:
@@ -128,7 +129,7 @@ def depth(histograms: Source, **options: Any) -> Outcome:
         options["bin_width"] = 1.0 if step is None else step * _METRES_PER_NS
     step = None if unit == "bins" else options["bin_width"] / _METRES_PER_NS
     options |= {name: _read_curve(options[name], step) for name in ("pulse", "efficiency")}
-    result = bs.depth(with_names(found), progress=True, **options)
+    result = bs.depth(attach_names(found), progress=True, **options)
     per = "pixel" if options["trials"] is None else "pulse"
     return _make_outcome(result, "signal", unit, per, pixels, extra_paths)
 
@@ -150,10 +151,9 @@ def _read_histograms(
     fits = "H" in calibration.axes or {"Y", "X"} <= set(others)
     calibration = replace(calibration, axes=others + "H") if fits else bs.Calibration()
     pixels = replace(found, values=values[..., 0], calibration=calibration.without("H"))
-    if isinstance(trials := options["trials"], Source):
-        given = trials.read()
-        options["trials"] = matched(given, pixels) if given.trials is None else given.trials
-    elif trials is None and getattr(found.trials, "shape", ()) in ((), pixels.values.shape):
+    if options["trials"] is not None:
+        options["trials"] = load_trials(options["trials"], pixels)
+    elif getattr(found.trials, "shape", ()) in ((), pixels.values.shape):
         # Trials for each bin are not used: they are not those of a first-photon detector.
         options["trials"] = found.trials
     step = calibration.steps.get("H", [None])[0]
@@ -209,7 +209,7 @@ def _make_outcome(
 
     # The maps get names for their axes, so that the plots can identify rows and columns.
     named = {
-        field: with_names(replace(pixels, values=x))
+        field: attach_names(replace(pixels, values=x))
         for field, x in vars(result).items()
         if field not in ("instrument", "regions")
     }

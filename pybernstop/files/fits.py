@@ -61,18 +61,14 @@ def write_fits(stream: IO[bytes], values: NDArray[Any], calibration: Calibration
             if axis in calibration.steps:
                 size, unit = calibration.steps[axis]
                 try:
-                    header.update({f"CUNIT{number}": _spell_unit(unit), f"CDELT{number}": size})
+                    known = import_extra("astropy.units", "fits").Unit(unit_symbol(unit))
+                    header.update({f"CUNIT{number}": f"{known:fits}", f"CDELT{number}": size})
                 except ValueError:
                     warn(f"FITS has no unit {unit!r}: the step of {axis} is not kept")
     values = values.astype(np.uint8) if values.dtype == bool else values
     tables = fits.HDUList.fromstring(calibration.tables)[1:] if calibration.tables else []
     parts = fits.HDUList([fits.PrimaryHDU(np.atleast_1d(values), header), *tables])
     parts.writeto(stream, output_verify="silentfix+ignore")
-
-
-def _spell_unit(unit: str) -> str:
-    units = import_extra("astropy.units", "fits")
-    return str(units.Unit(unit_symbol(unit)).to_string("fits"))
 
 
 def _load_image(file: Any, part: Any) -> Measurement:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from pybernstop._checks import as_number, check_choice
 from pybernstop._printing import summarise
-from pybernstop.files.units import TIMES, unit_symbol
+from pybernstop.files.units import convert_step
 from pybernstop.inputs.axes import UNKNOWN, image_axes
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
@@ -67,9 +67,8 @@ class Calibration:
         steps = {}
         for axis, (size, unit) in self.steps.items():
             check_choice("each axis of steps", axis, tuple("XYZTH"))
-            steps[axis] = as_number(f"the step along {axis}", size, positive=True), str(unit)
-            if axis == "H" and (time := TIMES.get(unit_symbol(str(unit)))):
-                steps[axis] = steps[axis][0] * (time[0] / 1e-9), "ns"
+            step = as_number(f"the step along {axis}", size, positive=True), str(unit)
+            steps[axis] = convert_step(step, "ns") if axis == "H" else step
         object.__setattr__(self, "steps", steps)
         object.__setattr__(self, "channels", tuple(map(str, self.channels)))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from pybernstop._atomic import atomic_write
 from pybernstop.files.measurement import Calibration
-from pybernstop.files.units import TIMES, unit_symbol
+from pybernstop.files.units import convert_step
 from pybernstop.regions.result import Regions
 
 Table: TypeAlias = Mapping[str, list[Any]]
@@ -40,9 +40,9 @@ def tabulate_regions(
     for name, column in zip(("pixels", "mean", "error", "lower", "upper"), columns, strict=True):
         table[name] = column[places]
     # These come last, so that the other columns keep their places whatever the file records.
-    step, unit = calibration.steps.get("T", (0, ""))
-    if "T" in outer_letters and (known := TIMES.get(unit_symbol(unit))):
-        table["time"] = np.round(frames[outer_letters.index("T")] * step * known[0], 12)
+    step, unit = convert_step(calibration.steps.get("T", (0, "")), "s")
+    if "T" in outer_letters and unit == "s":
+        table["time"] = np.round(frames[outer_letters.index("T")] * step, 12)
     if "C" in outer_letters:
         axis = outer_letters.index("C")
         if len(calibration.channels) == regions.pixels.shape[axis]:

@@ -13,7 +13,7 @@ from pybernstop._warnings import warn
 from pybernstop.files.hyperstack import HYPERSTACK_AXES, assign_axes, rearrange
 from pybernstop.files.measurement import Calibration, Steps, brightest_colour
 from pybernstop.files.tiff_reading import OME_STEPS
-from pybernstop.files.units import LENGTHS, TIMES, unit_symbol
+from pybernstop.files.units import LENGTHS, TIMES, convert_step, unit_symbol
 
 _UNIT_KEYS = {"X": "unit", "Y": "yunit", "Z": "zunit", "T": "tunit"}
 _STEP_KEYS = {"Z": "spacing", "T": "finterval"}
@@ -25,10 +25,8 @@ def write_imagej(stream: IO[bytes], values: NDArray[Any], calibration: Calibrati
     """An ImageJ hyperstack or, where that would lose axes and gain nothing, a plain stack."""
     from tifffile import TiffFile, imwrite
 
-    pixels, uncalibrated = (
-        _as_float32(values),
-        not calibration.steps and "C" not in calibration.axes,
-    )
+    pixels = _as_float32(values)
+    uncalibrated = not calibration.steps and "C" not in calibration.axes
     if pixels.ndim > len(HYPERSTACK_AXES) or (1 in pixels.shape[:-2] and uncalibrated):
         if calibration.steps:
             warn("ImageJ has five axes at most: the pixel size is not kept")
@@ -36,10 +34,8 @@ def write_imagej(stream: IO[bytes], values: NDArray[Any], calibration: Calibrati
         imwrite(stream, pixels, photometric="minisblack", metadata=axes)
         return
     stored, settings = assign_axes(pixels.shape, calibration)
-    pixels, steps = (
-        rearrange(pixels, stored.axes, HYPERSTACK_AXES),
-        _choose_length_unit(stored.steps),
-    )
+    pixels = rearrange(pixels, stored.axes, HYPERSTACK_AXES)
+    steps = _choose_length_unit(stored.steps)
     mode = stored.display or ("composite" if stored.colours else "grayscale")
     metadata: dict[str, Any] = {"axes": HYPERSTACK_AXES + "S", "mode": mode}
     if stored.channels:
@@ -102,15 +98,10 @@ def _choose_length_unit(steps: Steps) -> Steps:
     plane = [axis for axis in "XY" if axis in steps]
     if all(_SMALLEST_STEP < steps[axis][0] < _LARGEST_STEP for axis in plane):
         return steps
-    metres = {
-        axis: size * LENGTHS[unit_symbol(unit)][0]
-        for axis, (size, unit) in steps.items()
-        if unit_symbol(unit) in LENGTHS
-    }
     for unit in "µm", "nm", "pm", "km":
-        sizes = {axis: size / LENGTHS[unit][0] for axis, size in metres.items()}
-        if all(1e-3 <= sizes.get(axis, 0) < _LARGEST_STEP for axis in plane):
-            return {**steps, **{axis: (size, unit) for axis, size in sizes.items()}}
+        converted = {axis: convert_step(step, unit) for axis, step in steps.items()}
+        if all(converted[a][1] == unit and 1e-3 <= converted[a][0] < _LARGEST_STEP for a in plane):
+            return converted
     warn(f"TIFF cannot hold a pixel size of {steps[plane[0]]}, so it is not kept")
     return {axis: step for axis, step in steps.items() if axis not in plane}
 

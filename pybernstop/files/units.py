@@ -46,3 +46,16 @@ def unit_symbol(unit: str) -> str:
     """
     name = unit.lower().removesuffix("s").replace("metre", "meter")
     return _SYMBOLS.get(name) or re.sub("^[uμ](?=[ms]$)", "µ", unit)
+
+
+def convert_step(step: tuple[float, str], unit: str) -> tuple[float, str]:
+    """A size and its unit, in the `unit` given. A step that cannot be converted stays as it is.
+
+    Examples
+    --------
+    >>> convert_step((2, "minutes"), "s"), convert_step((2, "deg"), "µm")
+    ((120.0, 's'), (2, 'deg'))
+    """
+    units = LENGTHS if unit in LENGTHS else TIMES
+    own = units.get(unit_symbol(step[1]))
+    return (step[0] * (own[0] / units[unit][0]), unit) if own else step

@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def or_new(ax: Axes | None) -> Axes:
+def ensure_axes(ax: Axes | None) -> Axes:
     """The given axes, or those of a new figure."""
-    return or_row(None, 1)[0] if ax is None else ax
+    return ensure_row(None, 1)[0] if ax is None else ax
 
 
-def or_row(axs: Sequence[Axes] | None, count: int) -> Sequence[Axes]:
+def ensure_row(axs: Sequence[Axes] | None, count: int) -> Sequence[Axes]:
     """The `count` given axes, or a row of so many on a new figure."""
     if axs is None:
         from matplotlib import pyplot

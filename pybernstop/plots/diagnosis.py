@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pybernstop.inputs.axes import default_axes
-from pybernstop.plots.axes import or_row
+from pybernstop.plots.axes import ensure_row
 from pybernstop.plots.images import plot_image
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def plot_diagnosis(found: Diagnosis, *, axs: Sequence[Axes] | None = None) -> Se
     >>> [ax.get_title() for ax in axs]
     ['noise', 'pixels left out']
     """
-    axs = or_row(axs, 2)
+    axs = ensure_row(axs, 2)
     channels = [channel for channel in found.channels or [found] if channel.mean.size]
     for number, channel in enumerate(channels):
         mean = np.linspace(channel.mean.min(), channel.mean.max())

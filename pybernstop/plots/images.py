@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pybernstop._checks import as_real, mask_of
-from pybernstop.plots.axes import or_new, or_row
+from pybernstop.plots.axes import ensure_axes, ensure_row
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ def plot_image(
     >>> ax.images[0].colorbar.ax.get_ylabel()
     'counts'
     """
-    ax = or_new(ax)
+    ax = ensure_axes(ax)
     shown = np.ma.masked_array(as_real("values", values), mask_of(values)).squeeze()
     if middle := tuple(length // 2 for length in shown.shape[:-2]):
         shown, title = shown[middle], f"{title} {list(middle)}"
@@ -67,7 +67,7 @@ def plot_counts(
     >>> [ax.get_title() for ax in axs]
     ['counts', 'dwell']
     """
-    axs = or_row(axs, 1 if trials is None else 2)
+    axs = ensure_row(axs, 1 if trials is None else 2)
     plot_image(counts, ax=axs[0], title="counts", label="detections")
     if trials is not None:
         dwell = np.broadcast_to(trials, np.shape(counts))

@@ -15,7 +15,7 @@ from pybernstop.inputs.preparation import match_axes, prepare
 from pybernstop.model.convolution import Convolution
 from pybernstop.model.observation import observe
 from pybernstop.model.operators import Identity, Operator
-from pybernstop.plots.axes import or_row
+from pybernstop.plots.axes import ensure_row
 from pybernstop.plots.images import plot_counts, plot_image
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def plot_reconstruction(
     result = result.compute()
     needed = 3 if trials is None else 4
     with_error = result.error is not None and (axs is None or len(axs) > needed)
-    axs = or_row(axs, needed + with_error)
+    axs = ensure_row(axs, needed + with_error)
     masked = as_mask(match_axes("mask", mask, counts), result.image.shape)
     left_out = np.asarray(result.ignored) | masked
     prepared = prepare(

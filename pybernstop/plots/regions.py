@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pybernstop.plots.axes import or_new
+from pybernstop.plots.axes import ensure_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,7 +31,7 @@ def plot_regions(
     >>> plot_regions(measure([3, 5, 40], [1, 1, 2]), ax=Figure().subplots()).get_xlabel()
     'region'
     """
-    ax = or_new(ax)
+    ax = ensure_axes(ax)
     count = regions.mean.shape[-1]
     mean, lower, upper = (x.reshape(-1, count) for x in (regions.mean, *regions.interval(level)))
     if len(mean) == 1:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pybernstop._checks import Floats, as_probabilities
-from pybernstop.plots.axes import or_new
+from pybernstop.plots.axes import ensure_axes
 from pybernstop.stopping.rule import Rule
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ STRATEGIES = {
 }
 _MOST_NODES = 600  # along each axis of a trellis: about one for each dot on the screen
 _SHOWN = 0.999  # a plot's range covers this fraction of the pixels
-_SIGNAL = "signal probability p"
 
 
 def plot_rule(rule: Rule, *, ax: Axes | None = None) -> Axes:
@@ -49,7 +48,7 @@ def plot_rule(rule: Rule, *, ax: Axes | None = None) -> Axes:
     from matplotlib.colors import BoundaryNorm, ListedColormap
     from matplotlib.patches import Patch
 
-    ax = or_new(ax)
+    ax = ensure_axes(ax)
     last_trial, last_row = rule.max_trials, rule.table.last_row or rule.max_trials
     if rule.prior is not None:
         last_trial = int(rule.dwell_quantile(_SHOWN))
@@ -128,7 +127,7 @@ def plot_forecast(forecast: Forecast, *, ax: Axes | None = None) -> Axes:
     >>> plot_forecast(plan(pilot, 100), ax=Figure().subplots()).get_ylabel()
     'predicted mean squared error'
     """
-    ax = or_new(ax)
+    ax = ensure_axes(ax)
     for name, errors in forecast.errors.items():
         ax.loglog(forecast.budgets, errors, marker=".", label=STRATEGIES[name])
     ax.axvline(forecast.budget, color="grey", linestyle=":")
@@ -152,10 +151,10 @@ def _choose_probabilities(rule: Rule, p: ArrayLike | None) -> Floats:
 
 
 def _draw_curve(ax: Axes | None, rule: Rule, p: Floats, values: ArrayLike, label: str) -> Axes:
-    ax = or_new(ax)
+    ax = ensure_axes(ax)
     ax.plot(p, values, label=STRATEGIES[rule.method])
     ax.update_datalim([(p[0], 0)])
     ax.ticklabel_format(scilimits=(-2, 5))
-    ax.set(xlabel=_SIGNAL, ylabel=label)
+    ax.set(xlabel="signal probability p", ylabel=label)
     ax.legend()
     return ax

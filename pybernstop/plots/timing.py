@@ -10,7 +10,7 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop.inputs.axes import image_axes
 from pybernstop.inputs.preparation import axis_letters
-from pybernstop.plots.axes import or_row
+from pybernstop.plots.axes import ensure_row
 from pybernstop.plots.images import plot_image
 from pybernstop.timing.histograms import find_percentiles
 
@@ -44,7 +44,7 @@ def plot_lifetime(
     >>> axs[1].get_title()
     'phasor'
     """
-    axs = or_row(axs, 2)
+    axs = ensure_row(axs, 2)
     maps = np.array([_put_image_last(getattr(found, name)) for name in _LIFETIME_MAPS])
     middle = tuple(length // 2 for length in maps.shape[1:-2])
     tau, photons, real, imag = maps[:, *middle]
@@ -84,7 +84,7 @@ def plot_depth(
     >>> plot_depth(depth(histograms, pulse=1.7), axs=Figure().subplots(1, 2))[0].get_title()
     'depth'
     """
-    axs = or_row(axs, 2)
+    axs = ensure_row(axs, 2)
     depth, signal = _put_image_last(found.depth), _put_image_last(found.signal)
     plot_image(depth, ax=axs[0], title="depth", label=unit, cmap="viridis")
     plot_image(signal, ax=axs[1], title="signal", label="photons", cmap="gray", vmin=0)

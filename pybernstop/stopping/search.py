@@ -151,6 +151,5 @@ def _mix_rules(
         else:
             few, under = middle, spent
     short, step = budget - under, over - under
-    return switch_nodes(
-        few, short / step if randomize and short > BUDGET_RTOL * budget else 0
-    ), step
+    randomized = randomize and short > BUDGET_RTOL * budget
+    return switch_nodes(few, short / step if randomized else 0), step

@@ -92,9 +92,8 @@ class Table:
         require("trials", m, in_order, "rising from 0 in each row")
         ends = np.append(step[1:] == 1, True)
         require("probability", q, ~ends | (q == 0), "0 at the end of a row, or the rule is endless")
-        return cls.from_change_points(
-            k, m, q + 0.0, check_every, latency
-        )  # adding 0 turns −0 into 0
+        # Tables are compared by their bytes, so −0 must become 0.
+        return cls.from_change_points(k, m, abs(q), check_every, latency)
 
     @classmethod
     def from_change_points(

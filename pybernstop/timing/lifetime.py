@@ -150,7 +150,8 @@ def lifetime(
     with progress_bar(progress, stack.count, "image") as bar:
         for images in group_images(summaries, guess, stack, region_axes):
             gates = fit_channel(np.sum([summaries[index] for index in images], 0), guess)
-            weights = np.r_[harmonic, gates.members if gates else harmonic[2:]]
+            # Without a decay there are no gates, and one that holds every bin is used.
+            weights = np.r_[harmonic, gates.members if gates else np.ones((1, size))]
             present = np.unique([numbers[index] for index in images])
             pooled = np.zeros((len(weights) - 2, len(present)))  # the gates, and the exposure
             for index in images:

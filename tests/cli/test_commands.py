@@ -16,7 +16,9 @@ from PIL import Image
 
 import pybernstop as bs
 from pybernstop.cli import main
-from pybernstop.cli.parameters import with_noise
+from pybernstop.cli.loading import (
+    gather_noise,
+)
 
 
 @pytest.mark.parametrize("name", ["design", "plan", "simulate", "simulate-counts", "reconstruct"])
@@ -24,7 +26,7 @@ def test_every_option_of_the_library_is_offered_with_its_default(name):
     parameters = inspect.signature(getattr(bs, name.replace("-", "_"))).parameters.values()
     offered = {parameter.name: parameter.default for parameter in main.commands[name].params}
     if "gain" in offered:  # the parameters of a Noise stand for it
-        offered["noise"] = with_noise(offered)["noise"]
+        offered["noise"] = gather_noise(offered)["noise"]
     for wanted in parameters:
         if wanted.kind is wanted.KEYWORD_ONLY and wanted.name not in ("progress", "callback"):
             default = offered[wanted.name]

@@ -94,3 +94,20 @@ def test_the_image_of_histograms_is_that_of_their_photons(run, axes, delay_axis)
     run(f"reconstruct a.npz {QUICK} -o x.npy")
     expected = bs.reconstruct(COUNTS[0].sum(axis=delay_axis), method="tv", weight=1).image
     assert_array_equal(np.load("x.npy"), expected)
+
+
+@pytest.mark.parametrize("axes", ["YXC", "XY"])
+def test_a_file_of_trials_is_matched_to_the_counts_by_the_names_of_its_axes(run, axes):
+    trials = np.repeat([[100], [400]], 8, 0) * np.ones(16, int)
+    counts = trials.T // 4 if axes == "XY" else np.dstack([trials // 4] * 2)
+    bs.write("counts.npz", counts, like=bs.Calibration(axes))
+    bs.write("trials.tif", trials, like=bs.Calibration("YX"))
+    run("reconstruct counts.npz --trials trials.tif -o image.npy")
+    assert abs(np.load("image.npy") - 0.25).max() < 0.02
+
+
+def test_a_pilot_takes_its_trials_from_a_file_with_named_axes(run):
+    for name, values in ("counts", np.load("counts.npy")), ("trials", np.full((24, 22), 50)):
+        bs.write(f"{name}.tif", values, like=bs.Calibration("YX"))
+    run("design --pilot counts.tif --trials trials.tif --budget 20 -o new.json")
+    assert bs.Rule.load("new.json").prior == bs.fit_prior(np.load("counts.npy"), 50)

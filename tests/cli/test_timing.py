@@ -6,7 +6,9 @@ from numpy.testing import assert_allclose
 
 import pybernstop as bs
 from pybernstop import plots
-from pybernstop.cli.parameters import Source
+from pybernstop.cli.loading import (
+    Source,
+)
 
 TIMES = np.arange(64)
 DECAYS = np.random.default_rng(0).poisson(50 * np.exp(-TIMES / 10), (12, 14, 64))
