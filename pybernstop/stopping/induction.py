@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,13 +22,9 @@ _TAIL = 5e-13  # the probability of a brighter signal, or of more counts, than t
 _COLUMN_WORK = 500  # finding the mean cost takes, for each column, as long as solving so many nodes
 _DEPTHS = np.unique(np.ceil(1.03 ** np.arange(940)))  # the depths to choose from, up to MAX_TRIALS
 
-
-class Extent(NamedTuple):
-    """Column m < `depth` is solved up to row `rows` + `taper` / (α + β + m)."""
-
-    depth: int
-    rows: int
-    taper: float = 0.0
+# The depth, rows and taper of a trellis. Column m < depth is solved up to the row
+# rows + taper / (α + β + m).
+Extent: TypeAlias = tuple[int, int, float]
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class StoppingProblem:
         """The rule that goes on wherever the fall in risk is worth its cost at this `price`."""
         bound = price
         while True:
-            extent = self._choose_extent(bound)
+            depth, rows, taper = self._choose_extent(bound)
             records = kernel.sweep(
                 alpha=self.prior.alpha,
                 beta=self.prior.beta,
@@ -60,23 +56,23 @@ class StoppingProblem:
                 detection_cost=self.detection_cost,
                 look_ahead=self.look_ahead,
                 first=self.first,
-                last=extent.depth,
+                last=depth,
                 check_every=self.check_every,
                 latency=self.latency,
-                rows=extent.rows,
-                taper=extent.taper,
+                rows=rows,
+                taper=taper,
             )
             table = Table.from_change_points(*unpack_nodes(records), self.check_every, self.latency)
             # The bounds on the gain are proved only without a background. With one, a rule that
             # reaches the last column is solved again on a deeper trellis.
-            if not self.background or not extent.depth == table.last_decision < self.last:
+            if not self.background or not depth == table.last_decision < self.last:
                 return table
             bound /= 2
 
     def estimate_effort(self, price: float) -> tuple[int, float]:
         """The depth, and the time to find a rule and its mean cost, in units of one node's time."""
-        extent = self._choose_extent(price)
-        return extent.depth, self._count_steps(extent) + _COLUMN_WORK * extent.depth
+        depth, rows, taper = self._choose_extent(price)
+        return depth, self._count_steps(depth, rows, taper) + _COLUMN_WORK * depth
 
     def _choose_extent(self, price: float) -> Extent:
         """The part of the trellis to solve: it covers the scene too, if the size limits allow."""
@@ -84,16 +80,17 @@ class StoppingProblem:
             choices = [self._choose_log_extent(price)]
         else:
             choices = [self._choose_squared_extent(price, 1.0)]
-            if choices[0].depth > WHOLE_DEPTH:
+            if choices[0][0] > WHOLE_DEPTH:  # its depth
                 ceiling = self.prior.ceiling(_TAIL)
                 signals = max(self.brightest, ceiling), ceiling
                 choices = [self._choose_squared_extent(price, signal) for signal in signals]
-        for extent in choices:
-            if extent.depth <= MAX_DEPTH and self._count_steps(extent) <= MAX_WORK:
-                return extent
+        for depth, rows, taper in choices:
+            steps = self._count_steps(depth, rows, taper)
+            if depth <= MAX_DEPTH and steps <= MAX_WORK:
+                return depth, rows, taper
         raise ValueError(
-            f"this rule needs a trellis of about {extent.depth:,} trials and "
-            f"{self._count_steps(extent):.1e} steps, beyond the limits of {MAX_DEPTH:,} and "
+            f"this rule needs a trellis of about {depth:,} trials and "
+            f"{steps:.1e} steps, beyond the limits of {MAX_DEPTH:,} and "
             f"{MAX_WORK:.1e}: ask for fewer trials, or set max_trials"
         )
 
@@ -106,7 +103,7 @@ class StoppingProblem:
         best = np.clip(1 / (1 + math.sqrt(1 + self.detection_cost)), lowest, highest)
         gain = best * (1 - best) / ((total + 1) * (1 - self.background)) ** 2
         depth = self._find_depth(gain / (1 + self.detection_cost * best), price)
-        return Extent(depth, int(bound_counts(depth, chance, _TAIL)))
+        return depth, int(bound_counts(depth, chance, _TAIL)), 0.0
 
     def _choose_log_extent(self, price: float) -> Extent:
         """Under the log loss the gain falls as 1/(k·m), once k is well above the background."""
@@ -115,9 +112,7 @@ class StoppingProblem:
         background_rows = self.background * (alpha + beta + depth) + math.sqrt(
             self.background / price
         )
-        return Extent(
-            depth, int(min(2 * background_rows + 16 + self.check_every, depth)), 2 / price
-        )
+        return depth, int(min(2 * background_rows + 16 + self.check_every, depth)), 2 / price
 
     def _find_depth(self, gain_bound: Floats, price: float) -> int:
         """A depth beyond which the `gain_bound`, given at `_DEPTHS`, stays below the price."""
@@ -125,10 +120,10 @@ class StoppingProblem:
         depth = max(int(_DEPTHS[min(beyond, _DEPTHS.size - 1)]), self.first)
         return min((depth // self.check_every + 2) * self.check_every, self.last)
 
-    def _count_steps(self, extent: Extent) -> float:
-        columns = extent.depth - self.first + self.latency
-        tapered = extent.taper * math.log1p(columns / (self.prior.alpha + self.prior.beta))
-        nodes = min(columns * extent.rows + tapered, columns * (self.first + columns / 2))
+    def _count_steps(self, depth: int, rows: int, taper: float) -> float:
+        columns = depth - self.first + self.latency
+        tapered = taper * math.log1p(columns / (self.prior.alpha + self.prior.beta))
+        nodes = min(columns * rows + tapered, columns * (self.first + columns / 2))
         if self.background or self.log_loss:
             return (nodes + columns * self.latency) * (4 + self.latency)
         return nodes

@@ -18,7 +18,7 @@ from stopping.trellis_oracles import (
 import pybernstop as bs
 from pybernstop._threads import thread_pool, wait_for_result
 from pybernstop.stopping import induction
-from pybernstop.stopping.induction import Extent, StoppingProblem
+from pybernstop.stopping.induction import StoppingProblem
 
 METHODS = ["optimal", "threshold"]
 PRIOR = bs.Beta(2, 152)
@@ -197,7 +197,7 @@ def test_ignoring_improbable_rows_costs_nothing(monkeypatch, prior, options):
     monkeypatch.setattr(induction, "WHOLE_DEPTH", 0)
     capped = bs.design(prior, 100, max_trials=1500, **options)
     monkeypatch.setattr(
-        StoppingProblem, "_choose_extent", lambda self, price: Extent(self.last, self.last)
+        StoppingProblem, "_choose_extent", lambda self, price: (self.last, self.last, 0.0)
     )
     whole = bs.design(prior, 100, max_trials=1500, **options)
     assert risk(capped) == pytest.approx(risk(whole), rel=1e-10)
