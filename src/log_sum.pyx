@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from logarithm cimport minus_log
+from logarithm cimport take_minus_logs
 from simd cimport vectorised
 
 cdef enum:
@@ -13,13 +13,17 @@ cdef vectorised add_logs(
     double* restrict sums, const double* restrict weights, const double* restrict values,
     double base, double scale, Py_ssize_t n,
 ) noexcept nogil:
-    cdef double term, total
+    cdef double totals[LANES]
+    cdef double minus_logs[LANES]
+    cdef double lost
     cdef Py_ssize_t i
     for i in range(n):
-        term = scale * values[i]
-        total = max(base + term, 1e-300)
-        # Where the term is tiny beside a base of 1, this restores the digits that the sum lost.
-        sums[i] += weights[i] * (base * (term - (total - base)) / max(total, 1) - minus_log(total))
+        totals[i] = max(base + scale * values[i], 1e-300)
+    take_minus_logs(minus_logs, totals, n)
+    for i in range(n):
+        # The digits of a tiny term that were lost in adding it to a base of 1, as in log1p.
+        lost = base * (scale * values[i] - (totals[i] - base))
+        sums[i] += weights[i] * (lost / max(totals[i], 1) - minus_logs[i])
 
 
 def log_sum(const double[::1] weights, const double[::1] values, double base, double scale):

@@ -93,7 +93,7 @@ def test_a_pixel_that_would_take_an_hour_can_be_interrupted(workers):
 
 def test_each_lane_of_the_generator_is_numpys_sfc64():
     seed = np.random.SeedSequence(0).generate_state(sampler.SEED_WORDS, np.uint64)
-    lanes = np.reshape(sampler.exponentials(seed, 100), (-1, seed.size // 3)).T
+    lanes = np.reshape(sampler.list_exponentials(seed, 100), (-1, seed.size // 3)).T
     for words, draws in zip(seed.reshape(-1, 3), lanes, strict=True):
         generator = np.random.SFC64()
         generator.state |= {"state": {"state": np.append(words, np.uint64(1))}}
