@@ -1,13 +1,14 @@
-# Lets a long loop that has released the GIL answer Ctrl-C.
+# Ctrl-C in a long loop that has released the GIL.
 
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.module cimport PyImport_ImportModule
 
 
-cdef inline int heed_interrupt(double* unchecked, double work) except -1 nogil:
-    """Count `work`, in units of about a nanosecond, and now and then run signal handlers.
+cdef inline int check_interrupt(double* unchecked, double work) except -1 nogil:
+    """Add `work`, in rough nanoseconds, to `unchecked`. Every 20 ms, raise if interrupted.
 
-    They run only in the main thread, so a worker also asks whether its caller has given up.
+    Python handles signals only in the main thread. So a worker thread also checks whether the call
+    that started it has been interrupted or has failed.
     """
     unchecked[0] += work
     if unchecked[0] <= 2e7:

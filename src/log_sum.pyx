@@ -1,4 +1,4 @@
-"""The weighted sum of logarithms in every likelihood: most of the cost of checking a gap."""
+"""The weighted sum of logarithms in every likelihood, which is most of a duality gap's cost."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from logarithm cimport take_minus_logs
 from simd cimport vectorised
 
 cdef enum:
-    LANES = 256
+    LANES = 256  # separate partial sums, because a single running sum cannot be vectorised
 
 
 cdef vectorised add_logs(
@@ -26,7 +26,7 @@ cdef vectorised add_logs(
         sums[i] += weights[i] * (lost / max(totals[i], 1) - minus_logs[i])
 
 
-def log_sum(const double[::1] weights, const double[::1] values, double base, double scale):
+def sum_logs(const double[::1] weights, const double[::1] values, double base, double scale):
     """sum(weights * log(base + scale * values)) for a base of 0 or 1; log 0 counts as -691."""
     cdef Py_ssize_t size = weights.shape[0], start
     cdef double[::1] sums = np.zeros(LANES)

@@ -18,11 +18,11 @@ cdef enum:
 WINDOW_RUN = RUN
 
 
-cdef vectorised measure(
+cdef vectorised measure_distances(
     float* restrict distances, const float* restrict guide, const float* restrict excluded,
     const Py_ssize_t* offsets, Py_ssize_t size, const Py_ssize_t* runs, Py_ssize_t run_count,
 ) noexcept nogil:
-    """Squared distances from the patch at `guide` to each one in the window, two runs at a time."""
+    """Compute the squared distance from the patch at `guide` to each patch in the search window."""
     cdef float first[RUN]
     cdef float second[RUN]
     cdef float own, a, b
@@ -52,14 +52,15 @@ cdef inline int count_below(const int32_t* keys, int size, int32_t limit) noexce
     return count
 
 
-cdef vectorised rank(
+cdef vectorised select_nearest(
     int32_t* restrict nearest, int wanted, const float* restrict distances,
     const int32_t* restrict order, int size,
 ) noexcept nogil:
-    """The `order` of the `wanted` smallest distances, smallest first; -1 once there are no more.
+    """List the `order` of the `wanted` smallest distances, smallest first, padded with -1.
 
-    Non-negative floats sort as their bits do. With `order` in the last bits no two keys tie, so
-    counting, which vectorises, can do the work of comparing and swapping, which does not.
+    Non-negative floats sort in the same way as their bits. The last 11 bits are replaced by
+    `order`, so no two keys are equal, and a key's rank is the number of smaller keys. Counting
+    those vectorises, unlike an ordinary sort. Bisection first discards most of the large keys.
     """
     cdef int32_t keys[MOST_CANDIDATES]
     cdef int32_t low = 0, high = NO_MATCH, middle
@@ -92,10 +93,11 @@ cdef vectorised rank(
 def match(const float[::1] guide, const float[::1] excluded, const Py_ssize_t[::1] references,
           const Py_ssize_t[::1] offsets, const Py_ssize_t[::1] runs, const int32_t[::1] order,
           int wanted):
-    """The positions of the `wanted` patches nearest each reference, or -1 where there are fewer.
+    """Find where the `wanted` patches most like each reference start, or -1 if there are too few.
 
-    `excluded` is 0 where a patch may start and infinite elsewhere. Ties go to the candidate that
-    comes first in `order`, a permutation of the window; that must be the reference itself.
+    `excluded` is 0 where a patch may start and infinite elsewhere. `order` numbers the candidates
+    in the window, with 0 for the reference itself. Among distances that agree to 12 bits, the
+    lowest number comes first.
     """
     cdef Py_ssize_t size = runs.shape[0] * RUN, row, origin
     if size > MOST_CANDIDATES or runs.shape[0] % 2 or order.shape[0] != size or wanted < 1:
@@ -112,9 +114,9 @@ def match(const float[::1] guide, const float[::1] excluded, const Py_ssize_t[::
     with nogil:
         for row in range(references.shape[0]):
             origin = references[row]
-            measure(distances, &guide[origin], &excluded[origin], &offsets[0], offsets.shape[0],
-                    &runs[0], runs.shape[0])
-            rank(&nearest[0], wanted, distances, &order[0], <int>size)
+            measure_distances(distances, &guide[origin], &excluded[origin], &offsets[0],
+                              offsets.shape[0], &runs[0], runs.shape[0])
+            select_nearest(&nearest[0], wanted, distances, &order[0], <int>size)
             for i in range(wanted):
                 groups[row, i] = -1 if nearest[i] < 0 else origin + shifts[nearest[i]]
     return groups.base

@@ -1,4 +1,5 @@
-# What both sweeps of the trellis need to report the few nodes at which something happens.
+# A growing list of trellis nodes, each with one value. induction.pyx lists the nodes at which a
+# rule's decision changes, and trellis.pyx lists those at which a rule stops.
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport realloc
@@ -17,7 +18,7 @@ cdef struct NodeList:
     Py_ssize_t capacity
 
 
-cdef inline int append(
+cdef inline int append_node(
     NodeList* found, int64_t counts, int64_t trials, double value
 ) except -1 nogil:
     cdef void* grown
@@ -36,10 +37,10 @@ cdef inline bytes as_bytes(NodeList* found):
     return (<char*>found.nodes)[:found.size * sizeof(Node)] if found.size else b""
 
 
-cdef inline int next_difference(
+cdef inline int find_difference(
     const double* left, const double* right, int start, int stop
 ) noexcept nogil:
-    """The first index from `start` at which two columns differ, or `stop`."""
+    """Find the first index from `start` at which two columns differ, or `stop` if there is none."""
     cdef int stride = 256
     while stride > 1:  # the C library compares whole vectors at a time
         while start + stride <= stop and not memcmp(left + start, right + start, 8 * stride):

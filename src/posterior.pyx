@@ -1,7 +1,7 @@
 """Probabilities of trellis nodes, and the posterior of the signal at each.
 
-A log binomial probability is written as its largest value less half the deviance: sums of log-gamma
-values would lose nine digits at a few hundred thousand trials.
+A log binomial probability is computed as its maximum over the chance of a detection, minus half the
+deviance. Sums of log-gamma values would lose nine digits at a few hundred thousand trials.
 
 References
 ----------
@@ -11,10 +11,10 @@ Loader (2000), "Fast and accurate computation of binomial probabilities", unpubl
 from libc.math cimport INFINITY, M_PI, exp, fabs, lgamma, log, log1p
 from libc.stdint cimport int64_t
 
-from interrupt cimport heed_interrupt
-from signal_mean cimport Recurrence, add_count, detection_chance, no_counts
+from interrupt cimport check_interrupt
+from signal_mean cimport Recurrence, add_count, detection_chance, start_recurrence
 
-cdef double FAR_DEVIANCE = 80  # such a node has a probability below 1e-34
+cdef double NEGLIGIBLE_LOG = 80  # half a deviance above this gives a probability below 1e-34
 
 
 cdef inline double stirling_remainder(double n) noexcept nogil:
@@ -28,12 +28,12 @@ cdef inline double stirling_remainder(double n) noexcept nogil:
 
 
 cdef inline double log_peak(double hits, double misses) noexcept nogil:
-    """The log binomial probability at the chance that makes it largest."""
+    """The log binomial probability at its maximum, where the chance is hits / (hits + misses)."""
     return stirling_remainder(hits + misses) - stirling_remainder(hits) - stirling_remainder(misses)
 
 
 cdef inline double kl_term(double seen, double expected) noexcept nogil:
-    """seen log(seen / expected) - seen + expected, free of cancellation."""
+    """seen log(seen / expected) - seen + expected, without cancellation where the two are close."""
     cdef double excess = seen - expected
     if seen == 0:
         return expected
@@ -55,7 +55,7 @@ cdef inline double half_deviance(
 cdef inline double log_beta_binomial(
     double hits, double misses, double alpha, double beta, double log_prior_peak
 ) noexcept nogil:
-    """Likelihood * prior / posterior, all three taken at the posterior mean."""
+    """The log evidence, from likelihood * prior / posterior density at the posterior mean."""
     cdef double a = alpha + hits, b = beta + misses, chance = a / (a + b), complement = b / (a + b)
     return (
         log_peak(hits, misses) - half_deviance(hits, misses, chance, complement)
@@ -64,11 +64,11 @@ cdef inline double log_beta_binomial(
     )
 
 
-def log_evidence(
+def fill_log_evidence(
     const int64_t[::1] counts, const int64_t[::1] trials, double alpha, double beta,
     double[::1] out,
 ):
-    """The log beta-binomial probability of each of the `counts`."""
+    """Fill `out` with the log beta-binomial probability of each of the `counts`."""
     if not counts.shape[0] == trials.shape[0] == out.shape[0]:
         raise ValueError("the arrays differ in length")
     cdef Py_ssize_t i
@@ -76,38 +76,43 @@ def log_evidence(
     with nogil:
         for i in range(counts.shape[0]):
             out[i] = log_beta_binomial(counts[i], trials[i] - counts[i], alpha, beta, prior_peak)
-            heed_interrupt(&unchecked, 100)
+            check_interrupt(&unchecked, 100)
 
 
-def with_background(
+def fill_with_background(
     const int64_t[::1] counts, const int64_t[::1] trials, const double[::1] background,
     double alpha, double beta, double[:, ::1] out,
 ):
-    """Rows of `out`: mean, variance, and E[log p] and log evidence less their values at k = 0.
+    """Fill the four rows of `out` with the posterior under a background; see signal_mean.pxd.
 
-    A node carries on from the one before it if that lies lower in the same column.
+    They get the mean, the variance, E[log p] and the log evidence. The last two are relative to
+    their values at k = 0. The recurrence continues from the previous node if that has the same
+    trials and background and no more counts, so sorted nodes are fastest.
     """
     cdef Py_ssize_t i, size = counts.shape[0]
     if not (size == trials.shape[0] == background.shape[0] == out.shape[1] and out.shape[0] == 4):
         raise ValueError("the arrays differ in shape")
-    cdef Recurrence at = no_counts(alpha, beta, -1, 0), after_miss = at
+    cdef Recurrence node = start_recurrence(alpha, beta, -1, 0), after_miss = node
     cdef double odds, evidence = 0, unchecked = 0
     with nogil:
         for i in range(size):
-            if at.trials != trials[i] or at.background != background[i] or at.counts > counts[i]:
-                at = no_counts(alpha, beta, background[i], trials[i])
-                after_miss = no_counts(alpha, beta, background[i], trials[i] + 1)
+            if (
+                node.trials != trials[i] or node.background != background[i]
+                or node.counts > counts[i]
+            ):
+                node = start_recurrence(alpha, beta, background[i], trials[i])
+                after_miss = start_recurrence(alpha, beta, background[i], trials[i] + 1)
                 evidence = 0
-            while at.counts < counts[i]:
-                odds = detection_chance(&at) * (at.trials - at.counts)
-                add_count(&at)
+            while node.counts < counts[i]:
+                odds = detection_chance(&node) * (node.trials - node.counts)
+                add_count(&node)
                 add_count(&after_miss)
-                evidence += log(odds / (at.counts * (1 - at.background) * at.complement))
-                heed_interrupt(&unchecked, 20)
-            out[0, i] = at.mean
+                evidence += log(odds / (node.counts * (1 - node.background) * node.complement))
+                check_interrupt(&unchecked, 20)
+            out[0, i] = node.mean
             # A miss multiplies the posterior by 1 - p, which gives E[p (1 - p)].
-            out[1, i] = at.complement * max(at.mean - after_miss.mean, 0.0)
-            out[2, i] = at.log_offset
+            out[1, i] = node.complement * max(node.mean - after_miss.mean, 0.0)
+            out[2, i] = node.log_offset
             out[3, i] = evidence
 
 
@@ -116,10 +121,11 @@ def sum_over_nodes(
     const double[::1] values, const double[::1] chances, const double[::1] weights,
     const double[::1] centres, double[::1] mixed, double[:, ::1] moments,
 ):
-    """Add up the probability of each stopping node at each chance of a detection, both ways.
+    """Sum the probability of each stopping node at each chance of a detection, over either index.
 
-    `mixed` gets each node's probability, summed over the chances with their `weights`. `moments`
-    gains, for each chance, the sums over the nodes of probability * (value - centre)^(0, 1, 2).
+    That probability is the binomial one times the `fraction` of paths that stop at the node.
+    `mixed` gets, for each node, the sum over the chances with their `weights`. `moments` gains, for
+    each chance, the sums over the nodes of probability * (value - centre)^n, for n = 0, 1 and 2.
     """
     cdef Py_ssize_t i, j, nodes = counts.shape[0], points = chances.shape[0]
     if not (
@@ -136,8 +142,8 @@ def sum_over_nodes(
             mixed[i] = 0
             for j in range(points):
                 expected = trials[i] * chances[j]
-                if (hits - expected) * (hits - expected) > 2 * FAR_DEVIANCE * max(hits, expected):
-                    continue  # by a lower bound on the deviance
+                if (hits - expected) * (hits - expected) > 2 * NEGLIGIBLE_LOG * max(hits, expected):
+                    continue  # a lower bound on the deviance shows that the node is negligible
                 probability = fraction[i] * exp(
                     peak - half_deviance(hits, misses, chances[j], 1 - chances[j])
                 )
@@ -146,4 +152,4 @@ def sum_over_nodes(
                 moments[j, 0] += probability
                 moments[j, 1] += probability * offset
                 moments[j, 2] += probability * offset * offset
-            heed_interrupt(&unchecked, 50 + 10 * points)
+            check_interrupt(&unchecked, 50 + 10 * points)

@@ -10,7 +10,7 @@ attributes of `Table` in stopping/table.py, which explains them.
 from libc.math cimport log
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
-from interrupt cimport heed_interrupt
+from interrupt cimport check_interrupt
 from logarithm cimport MOST_LOGS, ONE_BITS, as_double, take_minus_logs
 from simd cimport vectorised
 
@@ -188,7 +188,7 @@ def simulate(
             while True:
                 if used == BATCH:
                     draw_exponentials(&rng, draws)
-                    heed_interrupt(&unchecked, 5 * BATCH)
+                    check_interrupt(&unchecked, 5 * BATCH)
                     used = 0
                 m += 1 + <int64_t>min(draws[used] * scale, LONGEST_GAP)
                 used += 1
@@ -226,4 +226,4 @@ def replay(
                     counts[pixel] += 1
                     if m <= trials[pixel] - latency:
                         trials[pixel] = find_stop(&table, &randomiser, counts[pixel], m) + latency
-            heed_interrupt(&unchecked, size)
+            check_interrupt(&unchecked, size)

@@ -1,6 +1,7 @@
-# What lets one loop be compiled for every vector width of x86-64, and chosen at run time.
-# On Linux the loader makes the choice, which needs glibc. On Windows and macOS, clang compiles a
-# function that makes it. Other builds use their baseline width, which on Arm is the only one.
+# A function with the return type `vectorised` returns nothing. It is compiled for every vector
+# width of x86-64, and the widest that the processor has is chosen at run time. On Linux glibc's
+# loader makes the choice; on Windows and macOS, a function that clang generates. Other builds use
+# their baseline width, which on Arm is the only one.
 
 cdef extern from *:
     """
@@ -11,5 +12,4 @@ cdef extern from *:
     #define bs_cloned_void void
     #endif
     """
-    # The return type of a row function.
     ctypedef void vectorised "bs_cloned_void"

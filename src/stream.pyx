@@ -1,12 +1,14 @@
 """Runs a graph of image filters from the top of an image down, in bounded memory.
 
-Each stage computes its rows once, in bands, and keeps only those that others have yet to read.
-So the result is that of filtering whole images, while memory grows with the width alone.
+Each stage computes its rows once, a band of rows at a time, into a ring buffer. That holds only the
+rows which later stages have yet to read. So the result is that of filtering whole images, while
+memory grows with the width alone.
 
-Any thread may run any stage whose inputs are there and whose ring has room. The last such stage
-goes first, so data are used while they are in the cache. Every second thread works from the other
-end, so that few rows pass from one core's cache to another's. Bands depend only on the image's
-shape, so the number of threads cannot change a result. See stage.pxd for the kernels' side.
+A stage is ready when its input rows exist and its ring has room, and any thread may then run it.
+Even-numbered threads take the last ready stage, so that data are used while they are in the cache.
+Odd-numbered threads take the first, so that few rows pass from one core's cache to another's. Bands
+depend only on the image's shape, so the number of threads cannot change a result. stage.pxd
+describes what a kernel is given.
 """
 
 from math import lcm
@@ -21,47 +23,49 @@ from cpython.pythread cimport (
     PyThread_release_lock, PyThread_type_lock,
 )
 from libc.string cimport memset
-from stage cimport ARRAYS, INPUTS, SCRATCH, Kernel, Stage, row
+from stage cimport ARRAYS, INPUTS, SCRATCH, Kernel, Stage, get_row
 
 cdef enum:
-    NODES = 128
-    READERS = 8
+    NODES = 128  # the most stages in a stream
+    READERS = 8  # the most stages that read from one stage
     LINE = 16  # floats in a cache line
-    BAND_TILES = 32  # the fewest tiles that repay fetching a layer's weights
-    # A convolution waits for one row below its own, but for a whole tile if its tiles line up with
-    # those of its input. Staggered tiles take half the memory, and one more row of tiles a layer.
+    BAND_TILES = 32  # with fewer tiles in a band, fetching a layer's weights takes too long
+    # A convolution needs one input row below its own. If its tiles line up with those of its input,
+    # that is a whole row of tiles. So from this image height on, each layer's tiles are shifted by
+    # one row. That halves the memory, at the cost of one more row of tiles in each layer.
     STAGGERED_FROM = 640
-    TURN = 2000000  # floats computed between returns to Python: some tens of milliseconds
+    FLOATS_PER_CALL = 2000000  # output between returns to Python: some tens of milliseconds
 
 
 cdef struct Link:
     Node* source
     Node* reader
-    Py_ssize_t reach  # how many of the source's rows are read above and below those covered
+    Py_ssize_t reach  # how many more of the source's rows are read, above and below the band
 
 
-cdef struct Node:
+cdef struct Node:  # a stage, with what is needed to schedule it
     Stage stage
     int level, sources, readers
     Link links[INPUTS]
     Link* read_by[READERS]
-    Py_ssize_t band, margin
+    Py_ssize_t band  # rows that are computed at a time
+    Py_ssize_t margin  # floats before each plane of a row
     Py_ssize_t done, next  # rows [0, done) are finished, and the next band is [done, next)
     bint busy
 
 
-cdef inline Py_ssize_t rounded_up(Py_ssize_t size, Py_ssize_t step) noexcept nogil:
+cdef inline Py_ssize_t round_up(Py_ssize_t size, Py_ssize_t step) noexcept nogil:
     return (size + step - 1) // step * step
 
 
-cdef inline Py_ssize_t rows_needed(const Link* link) noexcept nogil:
-    """How many rows the source must have finished for the reader's next band."""
+cdef inline Py_ssize_t count_needed_rows(const Link* link) noexcept nogil:
+    """Count the rows that the source must have finished for the reader's next band."""
     cdef Py_ssize_t end = ((link.reader.next << link.reader.level) - 1 >> link.source.level) + 1
     return min(end + link.reach, link.source.stage.height)
 
 
-cdef inline Py_ssize_t rows_in_use(const Node* node) noexcept nogil:
-    """How many rows the ring must hold for the next band to overwrite none that is still wanted."""
+cdef inline Py_ssize_t count_live_rows(const Node* node) noexcept nogil:
+    """Count the rows that the ring must hold, so that the next band overwrites none in use."""
     cdef Py_ssize_t oldest = node.done
     cdef const Link* link
     cdef int i
@@ -71,21 +75,21 @@ cdef inline Py_ssize_t rows_in_use(const Node* node) noexcept nogil:
     return node.next - max(oldest, 0)
 
 
-cdef inline void move_to(Node* node, Py_ssize_t done) noexcept nogil:
+cdef inline void set_progress(Node* node, Py_ssize_t done) noexcept nogil:
     node.done = done
     node.next = min(done + node.band - (done + node.stage.lag) % node.band, node.stage.height)
     if node.band >= node.stage.height:
         node.next = node.stage.height
 
 
-cdef void rehearse(Node* node, Py_ssize_t rows) noexcept nogil:
-    """Go through the motions of making `rows`, each band as late as can be, to size the rings."""
+cdef void size_rings(Node* node, Py_ssize_t rows) noexcept nogil:
+    """Find the ring sizes needed for `rows`, by a dry run with each band as late as possible."""
     cdef int i
     while node.done < rows:
         for i in range(node.sources):
-            rehearse(node.links[i].source, rows_needed(&node.links[i]))
-        node.stage.kept = max(node.stage.kept, rows_in_use(node))
-        move_to(node, node.next)
+            size_rings(node.links[i].source, count_needed_rows(&node.links[i]))
+        node.stage.ring_rows = max(node.stage.ring_rows, count_live_rows(node))
+        set_progress(node, node.next)
 
 
 cdef inline bint is_ready(const Node* node) noexcept nogil:
@@ -93,18 +97,18 @@ cdef inline bint is_ready(const Node* node) noexcept nogil:
     if node.busy or node.done == node.next:
         return False
     for i in range(node.sources):
-        if node.links[i].source.done < rows_needed(&node.links[i]):
+        if node.links[i].source.done < count_needed_rows(&node.links[i]):
             return False
-    return rows_in_use(node) <= node.stage.kept
+    return count_live_rows(node) <= node.stage.ring_rows
 
 
 cdef void run_band(const Node* node, float* scratch) noexcept nogil:
     cdef const Stage* stage = &node.stage
     cdef Py_ssize_t y, plane, size = stage.width * stage.depth
     cdef float* run
-    for y in range(node.done, min(node.next, stage.kept)):  # rows of the ring not yet used
+    for y in range(node.done, min(node.next, stage.ring_rows)):  # zero the margins at first use
         for plane in range(stage.planes):
-            run = row(stage, y) + plane * stage.plane_size
+            run = get_row(stage, y) + plane * stage.plane_size
             memset(run - node.margin, 0, node.margin * sizeof(float))
             memset(run + size, 0, (stage.plane_size - node.margin - size) * sizeof(float))
     stage.kernel(stage, node.done, node.next, scratch)
@@ -124,13 +128,13 @@ cdef class Stream:
     cdef Py_ssize_t image_height, image_width, height, width, scratch_size
     cdef float* scratch
     cdef tuple tiles
-    cdef list held  # the arrays that the stages point into
+    cdef list references  # references that keep the stages' pointers valid
     cdef PyThread_type_lock lock
 
     def __cinit__(self, shape, padded, tiles):
         self.image_height, self.image_width = shape
         self.height, self.width = padded
-        self.tiles, self.held = tiles, []
+        self.tiles, self.references = tiles, []
         self.lock = PyThread_allocate_lock()
         if self.lock == NULL:
             raise MemoryError
@@ -145,8 +149,8 @@ cdef class Stream:
     ):
         """Add a stage whose pixels are 2**level wide, and return its number.
 
-        Each input is a stage's number and the kernel's reach in it, in that stage's rows. A
-        `tiled` stage computes whole tiles. `arrays` must be contiguous.
+        Each input is a pair: a stage's number, and how many of its rows the kernel reads above and
+        below a band. A `tiled` stage computes whole tiles. `arrays` must be contiguous.
         """
         if self.count == NODES or len(inputs) > INPUTS or len(arrays) > ARRAYS:
             raise ValueError("too many stages, inputs or arrays")
@@ -157,21 +161,21 @@ cdef class Stream:
         stage.image_height, stage.image_width = self.image_height, self.image_width
         stage.height, stage.width = self.height >> level, self.width >> level
         stage.planes, stage.depth, stage.variant = planes, depth, variant
-        node.level, node.margin = level, rounded_up(depth, LINE)
+        node.level, node.margin = level, round_up(depth, LINE)
         node.band = stage.tile = tile
-        stage.plane_size = node.margin + rounded_up((stage.width + 6) * depth, LINE)
+        stage.plane_size = node.margin + round_up((stage.width + 6) * depth, LINE)
         stage.row_size = planes * stage.plane_size
-        while node.band * rounded_up(stage.width, tile) < BAND_TILES * tile * tile:
+        while node.band * round_up(stage.width, tile) < BAND_TILES * tile * tile:
             node.band *= 2
         for number, reach in inputs:
             if not 0 <= number < self.count or self.nodes[number].readers == READERS:
                 raise ValueError("an input must be an earlier stage, with room for a reader")
             self.connect(&self.nodes[number], node, reach)
         if tiled and self.height < STAGGERED_FROM:
-            stage.lag = rounded_up(stage.lag, tile)
+            stage.lag = round_up(stage.lag, tile)
         for i in range(len(arrays)):
-            stage.arrays[i] = address(arrays[i])
-        self.held.append(arrays)
+            stage.arrays[i] = get_address(arrays[i])
+        self.references.append(arrays)
         self.count += 1
         return self.count - 1
 
@@ -182,7 +186,7 @@ cdef class Stream:
         source.read_by[source.readers] = link
         reader.sources += 1
         source.readers += 1
-        # With this lag, a band needs no more than a band of its source has just given.
+        # With this lag, the last row that a band needs is no later than the end of a source's band.
         cdef Py_ssize_t lag = (source.stage.lag + reach) << source.level
         reader.stage.lag = max(reader.stage.lag, (lag + (1 << reader.level) - 1) >> reader.level)
 
@@ -194,22 +198,23 @@ cdef class Stream:
         cdef int i
         for i in range(self.count):
             node = &self.nodes[i]
-            move_to(node, 0)
+            set_progress(node, 0)
             period = lcm(period, node.band << node.level)
-        # Once every stage has left the top behind, the same moves repeat.
-        rehearse(last, min(self.image_height, last.stage.lag + 2 * period))
+        # Once every stage is past the top of the image, the order of the bands is periodic.
+        size_rings(last, min(self.image_height, last.stage.lag + 2 * period))
         for i in range(self.count):
             node = &self.nodes[i]
-            move_to(node, 0)
+            set_progress(node, 0)
             # One more band lets a stage run at the same time as its reader.
-            node.stage.kept = min(node.stage.kept + node.band * (workers > 1), node.stage.height)
-            size += node.stage.kept * node.stage.row_size
+            node.stage.ring_rows = min(
+                node.stage.ring_rows + node.band * (workers > 1), node.stage.height)
+            size += node.stage.ring_rows * node.stage.row_size
             longest = max(longest, node.stage.row_size)
-        self.scratch_size = rounded_up(SCRATCH + 3 * self.width, LINE)
-        # One block, which NumPy backs with huge pages and the allocator can hand out again.
+        self.scratch_size = round_up(SCRATCH + 3 * self.width, LINE)
+        # A single block gets huge pages from NumPy, and the allocator can reuse it next time.
         block = np.empty(LINE + workers * self.scratch_size + longest + size, np.float32)
-        self.held.append(block)
-        self.scratch = <float*>address(block)
+        self.references.append(block)
+        self.scratch = <float*>get_address(block)
         self.scratch += -<size_t>self.scratch // sizeof(float) % LINE
         cdef float* zeros = self.scratch + workers * self.scratch_size
         cdef float* free = zeros + longest
@@ -217,38 +222,38 @@ cdef class Stream:
         for i in range(self.count):
             node = &self.nodes[i]
             node.stage.ring, node.stage.zeros = free + node.margin, zeros + node.margin
-            free += node.stage.kept * node.stage.row_size
-            self.review(node)
+            free += node.stage.ring_rows * node.stage.row_size
+            self.update_ready(node)
 
     @property
     def finished(self):
         return self.nodes[self.count - 1].done >= self.image_height
 
     def advance(self, int worker):
-        """Run bands for a moment. Returns False if it must wait for the other threads."""
+        """Run bands for some milliseconds. Return False if none is ready until others finish."""
         cdef float* scratch = self.scratch + worker * self.scratch_size
         cdef Node* node = NULL
         cdef Py_ssize_t work = 0
         cdef bint stuck
         with nogil:
             PyThread_acquire_lock(self.lock, WAIT_LOCK)
-            while work < TURN:
-                node = self.take(worker % 2)
+            while work < FLOATS_PER_CALL:
+                node = self.take_node(worker % 2)
                 if node == NULL:
                     break
                 work += (node.next - node.done) * node.stage.row_size
                 PyThread_release_lock(self.lock)
                 run_band(node, scratch)
                 PyThread_acquire_lock(self.lock, WAIT_LOCK)
-                self.hand_back(node)
+                self.finish_band(node)
             stuck = node == NULL and not self.running
             PyThread_release_lock(self.lock)
         if stuck and not self.finished:
             raise RuntimeError("the stream's rings are too small")
         return node != NULL or self.finished
 
-    cdef Node* take(self, bint first) noexcept nogil:
-        """The `first` node that is ready, or else the last, if any."""
+    cdef Node* take_node(self, bint first) noexcept nogil:
+        """Return the `first` ready node, or else the last, and mark it busy. NULL means none."""
         cdef int i, step
         if self.nodes[self.count - 1].done < self.image_height:
             for step in range(self.count):
@@ -259,22 +264,22 @@ cdef class Stream:
                     return &self.nodes[i]
         return NULL
 
-    cdef void hand_back(self, Node* node) noexcept nogil:
+    cdef void finish_band(self, Node* node) noexcept nogil:
         cdef int i
-        move_to(node, node.next)
+        set_progress(node, node.next)
         node.busy = False
         self.running -= 1
-        self.review(node)
+        self.update_ready(node)
         for i in range(node.sources):
-            self.review(node.links[i].source)
+            self.update_ready(node.links[i].source)
         for i in range(node.readers):
-            self.review(node.read_by[i].reader)
+            self.update_ready(node.read_by[i].reader)
 
-    cdef void review(self, const Node* node) noexcept nogil:
+    cdef void update_ready(self, const Node* node) noexcept nogil:
         self.ready[node - &self.nodes[0]] = is_ready(node)
 
 
-cdef void* address(array) except NULL:
+cdef void* get_address(array) except NULL:
     cdef Py_buffer view
     PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS)
     cdef void* start = view.buf

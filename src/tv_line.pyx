@@ -1,8 +1,8 @@
 """Exact total-variation denoising of a line.
 
-Two algorithms share the work. Growing one level segment after another (Condat) is fastest, but
-reads smooth data over and over. Once it has read too much, dynamic programming (Johnson), which
-always takes linear time, solves the line instead. Both are extended here to weights.
+Condat's algorithm finds one constant segment after another. It is usually the faster, but on smooth
+data it reads the same samples many times. If it reads too many, the line is solved by Johnson's
+dynamic programming instead, which always takes linear time. Both are extended here to weights.
 
 References
 ----------
@@ -19,28 +19,30 @@ cdef struct Knot:  # where the derivative's slope and intercept change, and by h
     double position, slope, intercept
 
 
-cdef bint by_segments(
+cdef bint solve_by_segments(
     double* restrict out, const double* restrict data, const double[:] data_weights,
     const double[:] edge_weights, Py_ssize_t size,
 ) noexcept nogil:
-    """Whether the line was solved within a dozen readings of it.
+    """Run Condat's algorithm. Return False if it would read the line more than about twelve times.
 
-    A level is possible while the running sum of residuals stays within the edges' weights. When
-    none is left, the segment ends where the bound that was crossed had been set.
+    A segment can have a given level only while the running sum of its residuals stays within the
+    edges' weights. So each sample raises the `floor` of the possible levels, or lowers their
+    `ceiling`. When the two cross, the segment ends at the sample that set the crossed limit.
+    `inflow` is the sum of the residuals before the segment, and `w` is the segment's data weight.
     """
-    cdef Py_ssize_t start = 0, allowance = 12 * size + 1000, i = 0, end, floor_at, ceiling_at
+    cdef Py_ssize_t start = 0, reads_left = 12 * size + 1000, i = 0, end, floor_at, ceiling_at
     cdef double inflow = 0, low = 0, total, w, centre, weight, high, floor, ceiling, level
-    cdef double inverse, sign, next_move
+    cdef double inverse, sign, next_shift
     cdef bint rises
-    while start < size and allowance > 0:
-        # A jump larger than its two samples can move is sure to end a segment. Its sign is taken
-        # from the data, so that no step waits for the one before.
+    while start < size and reads_left > 0:
+        # A fast path for segments of one sample: a jump is certain if it is larger than the penalty
+        # can shift its two samples. Its sign comes from the data, so that iterations can overlap.
         while start < size - 2:
             weight, inverse = edge_weights[start], 1 / data_weights[start]
             level = data[start] + inflow * inverse
             sign = copysign(1, data[start + 1] - data[start])
-            next_move = (weight + edge_weights[start + 1]) / data_weights[start + 1]
-            if sign * (data[start + 1] - level) <= weight * inverse + next_move:
+            next_shift = (weight + edge_weights[start + 1]) / data_weights[start + 1]
+            if sign * (data[start + 1] - level) <= weight * inverse + next_shift:
                 break
             inflow = -sign * weight
             out[start] = level - inflow * inverse
@@ -57,7 +59,7 @@ cdef bint by_segments(
             floor_at += (i - floor_at) & -<Py_ssize_t>(low >= floor)
             ceiling_at += (i - ceiling_at) & -<Py_ssize_t>(high <= ceiling)
             floor, ceiling = max(low, floor), min(high, ceiling)
-        allowance -= i - start
+        reads_left -= i - start
         rises = low > ceiling
         end = floor_at + ((ceiling_at - floor_at) & -<Py_ssize_t>rises)
         level = centre + min(max(low, floor), ceiling)
@@ -71,14 +73,15 @@ cdef bint by_segments(
     return start == size
 
 
-cdef void by_dynamic_programming(
+cdef void solve_by_recursion(
     double* restrict out, const double* restrict data, const double[:] data_weights,
     const double[:] edge_weights, Py_ssize_t size, Knot* restrict knots, double* restrict uppers,
 ) noexcept nogil:
-    """The best cost so far, as a function of the last sample, has a piecewise linear derivative.
+    """Run Johnson's algorithm.
 
-    Passing an edge of weight t clips that derivative to [-t, t], which changes it only at its two
-    ends, so its knots are kept in a double-ended queue.
+    The least cost so far, as a function of the latest sample's value, has a piecewise linear
+    derivative. An edge of weight t clips that derivative to [-t, t]. This changes it only at its
+    two ends, so its knots are kept in a double-ended queue.
     """
     cdef Knot* left = knots + size
     cdef Knot* right = left  # one past the last knot
@@ -123,8 +126,8 @@ def denoise_lines(
         raise MemoryError
     with nogil:
         for row in range(data.shape[0]):
-            if not by_segments(&out[row, 0], &data[row, 0], data_weights, edge_weights, size):
-                by_dynamic_programming(&out[row, 0], &data[row, 0], data_weights, edge_weights,
-                                       size, knots, &uppers[0])
+            if not solve_by_segments(&out[row, 0], &data[row, 0], data_weights, edge_weights, size):
+                solve_by_recursion(&out[row, 0], &data[row, 0], data_weights, edge_weights,
+                                   size, knots, &uppers[0])
     free(knots)
     return out.base

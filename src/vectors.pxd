@@ -1,5 +1,6 @@
-# Explicit vectors of floats, for loops that must keep many sums in registers. A function over the
-# fused type `vector` is `inlined` into one function for each width, of which the caller picks one.
+# Explicit vectors of floats, for loops that must keep many sums in registers. A function of the
+# fused type `vector` has the return type `inlined`. It is inlined into one function for each vector
+# width, with the return type `for_avx512`, `for_avx2` or void, and the caller picks one of those.
 # These types and attributes need gcc or clang.
 
 cdef extern from *:
@@ -29,7 +30,7 @@ cdef extern from *:
     typedef float bs_float8 bs_vector(32);
     typedef float bs_float16 bs_vector(64);
     """
-    # Cython only passes their arithmetic on, but tells them apart by these base types.
+    # The base types only make the three distinct to Cython. The C compiler does their arithmetic.
     ctypedef float float4 "bs_float4"
     ctypedef double float8 "bs_float8"
     ctypedef long double float16 "bs_float16"
@@ -40,8 +41,8 @@ cdef extern from *:
     const bint HAS_AVX512 'bs_has("avx512f")'
     const bint HAS_AVX2 '(bs_has("avx2") && bs_has("fma"))'
 
-    float positive "bs_positive" (...) nogil  # max(x, 0) in each lane; x stands twice
-    int registers "bs_registers" (...) nogil  # how many such vectors the processor holds
+    float positive "bs_positive" (...) nogil  # max(x, 0) in each lane; evaluates x twice
+    int registers "bs_registers" (...) nogil  # how many registers hold such a vector
     void prefetch "bs_prefetch" (const void* address) nogil  # into the second-level cache
 
 ctypedef fused vector:

@@ -1,4 +1,4 @@
 TOP_RATE: object
-GATHER: object
+AVERAGE: object
 SMOOTH: object
 STORE: object

@@ -1,5 +1,5 @@
 from pybernstop._checks import Floats
 
-def ascend(
+def update_duals(
     state: object, predicted: Floats, scale: float, relaxation: float, first: int, last: int
 ) -> None: ...

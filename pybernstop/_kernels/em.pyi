@@ -1,9 +1,9 @@
 from pybernstop._checks import Floats
 
-def divide(signal: Floats, counts: Floats, offset: Floats) -> None: ...
-def update(
+def divide_counts(signal: Floats, counts: Floats, offset: Floats) -> None: ...
+def update_image(
     image: Floats,
-    ahead: Floats,
+    extrapolated: Floats,
     ratios: Floats,
     scale: Floats,
     base: Floats,

@@ -1,9 +1,9 @@
 from pybernstop._checks import Floats, Integers
 
-def log_evidence(
+def fill_log_evidence(
     counts: Integers, trials: Integers, alpha: float, beta: float, out: Floats
 ) -> None: ...
-def with_background(
+def fill_with_background(
     counts: Integers, trials: Integers, background: Floats, alpha: float, beta: float, out: Floats
 ) -> None: ...
 def sum_over_nodes(

@@ -6,6 +6,6 @@ POOL: object
 ENLARGE: object
 CONTEXT: object
 INPUTS: object
-STORE_EXPECTED: object
+STORE_COARSE_RATE: object
 
-def means(data: Floats, height: int, width: int) -> Floats: ...
+def compute_means(data: Floats, height: int, width: int) -> Floats: ...

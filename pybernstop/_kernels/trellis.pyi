@@ -1,6 +1,6 @@
 from pybernstop._checks import Floats, Integers
 
-def stopping_nodes(
+def find_stopping_nodes(
     counts: Integers,
     trials: Integers,
     probability: Floats,

@@ -134,7 +134,7 @@ def _rescale_to_poisson(
 def _estimate_rough_rate(data: Floats) -> Floats:
     """The rough estimate of the rate that the finest level starts from, (rows, columns)."""
     graph, rate = _Graph(data), np.empty_like(data[:, 0], order="C")
-    graph.add(pyramid.STORE_EXPECTED, 0, [(graph.contexts[0], 0)], [rate], planes=0)
+    graph.add(pyramid.STORE_COARSE_RATE, 0, [(graph.contexts[0], 0)], [rate], planes=0)
     graph.run(1)
     return rate
 
@@ -164,7 +164,7 @@ class _Graph:
         self.values, self.padded = data, (rows + -rows % GRID, columns + -columns % GRID)
         self.stream = Stream((rows, columns), self.padded, (*TILES, 2))  # the top has no layers
         self.add = self.stream.add
-        self.means, self.coarse_means = pyramid.means(data, *self.padded)
+        self.means, self.coarse_means = pyramid.compute_means(data, *self.padded)
         self.data = [self.add_input()]
         for level in range(1, LEVELS + 1):
             self.data += [self.add(pyramid.POOL, level, [(self.data[-1], 1)], planes=self.planes)]
@@ -225,7 +225,7 @@ class _Graph:
             coarse = self.add(pyramid.ENLARGE, level, [(rate, 1)], planes=planes)
             inputs = [(weights[level], 0), (self.data[level], 1), (coarse, 3)]
             rate = self.add(
-                averaging.GATHER, level, [*inputs, (self.contexts[level], 0)], planes=planes
+                averaging.AVERAGE, level, [*inputs, (self.contexts[level], 0)], planes=planes
             )
             for index, spacing in enumerate(SPACINGS):
                 inputs = [(weights[level], 0), (rate, spacing)]

@@ -36,7 +36,7 @@ def posterior(data: Likelihood, workers: int = 1, axis: int | None = None) -> Po
     A uniform background is denoised together with the signal, and then subtracted.
     """
     if data.counts.ndim == 3:
-        return plane_by_plane(
+        return _denoise_planes(
             data, frame_axis(data.counts.shape) if axis is None else axis, workers
         )
     seen, offset = data.sensitivity > 0, data.offset
@@ -65,7 +65,7 @@ def posterior(data: Likelihood, workers: int = 1, axis: int | None = None) -> Po
     return Posterior(mean, variance)
 
 
-def plane_by_plane(data: Likelihood, axis: int, workers: int) -> Posterior:
+def _denoise_planes(data: Likelihood, axis: int, workers: int) -> Posterior:
     """The prior's estimate of each plane of a volume, in turn along `axis`."""
     shape = data.counts.shape
     whole, threads = Posterior(np.empty(shape), np.empty(shape)), max(workers // shape[axis], 1)

@@ -312,4 +312,4 @@ def draw_counts(mean: Floats, dispersion: float, rng: np.random.Generator) -> In
 def log_sum(weights: Floats, values: Floats, base: float = 0, scale: float = 1) -> float:
     """Σ weights·log(base + scale·values)."""
     flat = np.ravel(values).astype(np.float64, copy=False)
-    return _kernel.log_sum(weights.ravel(), flat, base, scale)
+    return _kernel.sum_logs(weights.ravel(), flat, base, scale)

@@ -41,7 +41,9 @@ class EM:
         self._offset = _as_float32(np.broadcast_to(offset + self._tiny, rates.shape))
         self.sensitivity: Floats = np.maximum(self._adjoint(_as_float32(weights)), 0)
         self.image = _as_float32(image + self._tiny)
-        self._ahead = self.image.copy()  # the extrapolated image, from which the next step starts
+        self._extrapolated = (
+            self.image.copy()
+        )  # the extrapolated image, from which the next step starts
 
     def advance(
         self, steps: int, target: Floats, penalty: float | Floats, lower: float | Floats = 0.0
@@ -50,19 +52,23 @@ class EM:
 
         A pixel that contributes to no count takes the value of the `target`.
         """
-        ahead = self._ahead
+        extrapolated = self._extrapolated
         penalty = penalty + 1e-5 * float(self.sensitivity.mean()) + 1e-30
         scale = _as_float32(1 / (self.sensitivity + penalty)).ravel()
         base = _as_float32(penalty * (target + self._tiny)).ravel() * scale
-        lower = _as_float32(np.broadcast_to(lower, ahead.shape)).ravel()
+        lower = _as_float32(np.broadcast_to(lower, extrapolated.shape)).ravel()
         for _ in range(steps):
             check_abandoned()
             self._steps += 1
-            ratios = _as_float32(reduce(lambda x, each: each.forward(x), self._operators, ahead))
-            em.divide(ratios.ravel(), self._counts.ravel(), self._offset.ravel())
+            ratios = _as_float32(
+                reduce(lambda x, each: each.forward(x), self._operators, extrapolated)
+            )
+            em.divide_counts(ratios.ravel(), self._counts.ravel(), self._offset.ravel())
             factors = self._adjoint(ratios).ravel()
             momentum = self._steps / (self._steps + 3)
-            em.update(self.image.ravel(), ahead.ravel(), factors, scale, base, lower, momentum)
+            em.update_image(
+                self.image.ravel(), extrapolated.ravel(), factors, scale, base, lower, momentum
+            )
         return self.image.copy()
 
     def _adjoint(self, values: Floats) -> Floats:

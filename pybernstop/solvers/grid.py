@@ -61,7 +61,7 @@ class Grid:
 
     def variation(self, image: Floats, block: slice) -> float:
         """The total variation along the edges that leave a `block` of a flat float64 image."""
-        along = partial(regions.variation, image, block.start, block.stop)
+        along = partial(regions.sum_variation, image, block.start, block.stop)
         return sum(map(along, self.strides, self.bounds))
 
 
@@ -140,7 +140,7 @@ class Flows:
 
     def divergence(self, scale: float, block: slice) -> Floats:
         """`scale` times the net flow out of each pixel of a `block`, in float64."""
-        return self._edges.divergence(scale, block.start, block.stop)
+        return self._edges.compute_divergence(scale, block.start, block.stop)
 
     def average_regions(self, image: Floats, steps: Floats) -> Floats:
         """`image` in float64, with each region set to its mean weighted by 1/`steps`.
@@ -152,11 +152,13 @@ class Flows:
         band = max(block_size(size) // stride, _BAND) * stride
 
         def label(block: slice) -> Floats:
-            return self._edges.label(labels, image, steps, block.start, block.stop)
+            return self._edges.label_band(labels, image, steps, block.start, block.stop)
 
         sums = map_blocks(label, size, self.workers, band)
         firsts = np.cumsum([0, *map(len, sums)])
-        means = self._edges.join(labels, np.concatenate(sums), np.arange(0, size, band), firsts)
+        means = self._edges.join_bands(
+            labels, np.concatenate(sums), np.arange(0, size, band), firsts
+        )
 
         def fill(block: slice) -> None:
             means[firsts[block.start // band] :].take(labels[block], out=out[block], mode="clip")

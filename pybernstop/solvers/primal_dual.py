@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pybernstop._checks import Floats
-from pybernstop._kernels.data_dual import ascend
+from pybernstop._kernels.data_dual import update_duals
 from pybernstop._threads import map_blocks, thread_spans
 from pybernstop.model.arrays import aligned, dot, from_blocks
 from pybernstop.model.likelihoods import poisson_fraction
@@ -144,7 +144,7 @@ class PrimalDual:
                 gradient[:] = problem.adjoint(self.data_state.dual)
                 step(primal, dual, relaxation)
                 predicted = problem.forward(self.x_bar)
-                span = partial(ascend, self.data_state, predicted, data, relaxation)
+                span = partial(update_duals, self.data_state, predicted, data, relaxation)
                 thread_spans(span, predicted.size, 1, problem.workers)
 
         return run

@@ -78,7 +78,7 @@ class NodePosterior:
         out = np.empty(self.counts.size)
         has_background = np.any(self.background)
         counts = np.zeros_like(self.counts) if has_background else self.counts
-        kernel.log_evidence(counts, self.trials, self.prior.alpha, self.prior.beta, out)
+        kernel.fill_log_evidence(counts, self.trials, self.prior.alpha, self.prior.beta, out)
         if has_background:
             out += self.trials * np.log1p(-self.background) + self._with_background[3]
         return out
@@ -99,5 +99,5 @@ class NodePosterior:
             )
         out = np.empty((4, self.counts.size))
         alpha, beta = self.prior.alpha, self.prior.beta
-        kernel.with_background(self.counts, self.trials, background, alpha, beta, out)
+        kernel.fill_with_background(self.counts, self.trials, background, alpha, beta, out)
         return list(out)

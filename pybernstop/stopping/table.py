@@ -164,7 +164,7 @@ class Table:
             order = np.argsort(self.trials[self.counts <= top_row], kind="stable")
             k, m, q = self.counts[order], self.trials[order], self.probability[order]
             timing = self.check_every, self.latency
-            records = trellis.stopping_nodes(
+            records = trellis.find_stopping_nodes(
                 k, m, q, min(self.last_row, top_row), *timing, top_row, MAX_STOPPING_NODES, MAX_WORK
             )
         if records is None:
