@@ -42,7 +42,8 @@ class Spiral:
         self.image = problem.first_guess()
         if start is not None:
             self.image = 0.999 * start.image.ravel() + 0.001 * self.image
-        self.at_last_check, self.gradient = self.image, self._compute_gradient(self.image)
+        self.at_last_check = self.image
+        self.gradient = problem.adjoint(problem.data.gradient(problem.signal(self.image)))
         self.recent = deque([problem.objective(self.image)], _MEMORY)
         level = np.full(likelihood.counts.shape, likelihood.typical)
         self.curvature = float(np.mean(likelihood.sensitivity / likelihood.unit_variance(level)))
@@ -53,15 +54,6 @@ class Spiral:
 
     def warm_start(self) -> WarmStart:
         return WarmStart(self.dual.values)
-
-    def _compute_gradient(self, image: Floats) -> Floats:
-        problem = self.problem
-        return problem.adjoint(problem.data.gradient(problem.signal(image)))
-
-    def _is_feasible(self, image: Floats) -> bool:
-        """Whether the gradient is finite, which it is not where a count has a mean of 0."""
-        problem = self.problem
-        return bool(np.abs(problem.data.gradient(problem.signal(image))).max() < 1e20)
 
     def advance(self, count: int) -> None:
         for _ in range(count):
@@ -76,18 +68,18 @@ class Spiral:
             change, value = image - self.image, problem.objective(image)
             distance = dot(change, change)
             allowed = max(self.recent) - _SUFFICIENT_DECREASE * curvature * distance / 2
-            if value <= allowed and self._is_feasible(image):
-                if attempt == 0:
-                    self.inner_iterations = max(
-                        self.inner_iterations * 7 // 8, _INNER_ITERATIONS[0]
-                    )
-                break
+            if value <= allowed:
+                slopes = problem.data.gradient(problem.signal(image))
+                if np.abs(slopes).max() < 1e20:  # not so where a count has a mean of 0
+                    break
             curvature *= 2
             if attempt % 4 == 3:  # the subproblem may have been solved too roughly
                 self.inner_iterations = min(2 * self.inner_iterations, _INNER_ITERATIONS[1])
         else:
             return
-        gradient = self._compute_gradient(image)
+        if attempt == 0:
+            self.inner_iterations = max(self.inner_iterations * 7 // 8, _INNER_ITERATIONS[0])
+        gradient = problem.adjoint(slopes)
         measured = dot(gradient - self.gradient, change) / distance if distance > 0 else curvature
         self.curvature = min(max(measured, curvature / 100), curvature * 1e4)
         self.image, self.gradient = image, gradient
