@@ -305,7 +305,7 @@ def test_the_prior_must_be_a_beta():
 def test_a_sweep_can_be_interrupted():
     with pytest.raises(KeyboardInterrupt) as caught, ctrl_c():
         bs.Rule.from_threshold(bs.Beta(1, 1), 1e-11)
-    assert "heed_interrupt" in caught.traceback[-1].name
+    assert "check_interrupt" in caught.traceback[-1].name
 
 
 def test_a_sweep_in_a_worker_stops_with_its_caller():
