@@ -16,7 +16,7 @@ from pybernstop._checks import Floats, check_size
 from pybernstop._kernels import averaging, network, pyramid
 from pybernstop._kernels.stream import Stream
 from pybernstop._threads import check_abandoned, count_workers, thread_map
-from pybernstop.denoiser.weights import TILES, layers
+from pybernstop.denoiser.weights import TILES, load_layers
 
 WIDTHS, DEPTHS = (32, 48, 80, 96, 96), (1, 1, 2, 1, 1)  # each level's channels and blocks
 LEVELS = len(WIDTHS)
@@ -142,7 +142,7 @@ def _estimate_rough_rate(data: Floats) -> Floats:
 def _run_network(data: Floats, transposed: bool, workers: int) -> None:
     """Replace the counts and sums with their rates, and the exposure with the first one's error."""
     graph = _Graph(data)
-    weights = graph.add_unet(layers(transposed))
+    weights = graph.add_unet(load_layers(transposed))
     # The averaging needs the finest inputs 400 rows later than the network does. They are computed
     # a second time, because keeping so many rows would take too much memory.
     graph.data[0] = graph.add_input()

@@ -19,7 +19,7 @@ CACHE_LINE = 64  # bytes
 _loading = Lock()
 
 
-def layers(transposed: bool) -> dict[str, tuple[Floats, Floats]]:
+def load_layers(transposed: bool) -> dict[str, tuple[Floats, Floats]]:
     """Each layer's weights and bias, by its name in training/network.py. They are loaded once.
 
     The `transposed` network gives the transposed result from a transposed image.
@@ -54,14 +54,14 @@ def _rearrange_layer(
     if name.endswith("gate"):
         bias = bias + 1
     if len(weight) == 3:
-        transform = _filter_transform(TILES[int(name.split(".")[1])])
+        transform = _make_filter_transform(TILES[int(name.split(".")[1])])
         # Not by BLAS, whose rounding depends on its number of threads.
         weight = np.einsum("tk,kn->tn", transform, np.ascontiguousarray(weight).reshape(9, -1))
     return _copy_aligned(weight), _copy_aligned(bias)
 
 
 @cache
-def _filter_transform(side: int) -> Floats:
+def _make_filter_transform(side: int) -> Floats:
     """G ⊗ G, which takes a 3×3 filter to Winograd's form for tiles of this `side`.
 
     The row of G for a finite point p is (1, p, p²)/Π(p − q), over the other finite points q.

@@ -24,7 +24,7 @@ from pybernstop.solvers.iteration import (
     iterate,
     relative_gap,
 )
-from pybernstop.solvers.pyramid import coarser_grid, prolong, restrict
+from pybernstop.solvers.pyramid import coarsen_grid, prolong, restrict
 
 _COARSEST = 5000  # pixels, below which a coarse start saves less than it costs
 
@@ -117,7 +117,7 @@ class Multilevel:
             means: Floats = restrict(fine * data, self.workers) / weights
         else:
             means = restrict(data, self.workers)
-        coarse = Multilevel(means, weights, self.weight / 2, coarser_grid(self.grid), self.workers)
+        coarse = Multilevel(means, weights, self.weight / 2, coarsen_grid(self.grid), self.workers)
         coarse.advance(60)
         prolong(coarse.flows, self.flows)
 

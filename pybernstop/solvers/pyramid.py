@@ -47,7 +47,7 @@ def restrict(values: Floats, workers: int) -> Floats:
     )
 
 
-def coarser_grid(grid: Grid) -> Grid:
+def coarsen_grid(grid: Grid) -> Grid:
     """The grid of half the resolution. An edge has the mean weight of those that it replaces."""
     shape = tuple(-(-length // 2) for length in grid.shape)
     if grid.edge_weights is None:

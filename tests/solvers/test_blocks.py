@@ -13,7 +13,7 @@ from pybernstop import _threads
 from pybernstop.model.convolution import Convolution
 from pybernstop.solvers import grid as grids
 from pybernstop.solvers.grid import Flows, Grid
-from pybernstop.solvers.pyramid import coarser_grid, prolong
+from pybernstop.solvers.pyramid import coarsen_grid, prolong
 
 pytestmark = pytest.mark.filterwarnings("ignore::pybernstop.ConvergenceWarning")
 
@@ -48,7 +48,7 @@ def test_regions_are_the_connected_components_of_the_unsaturated_edges(shape):
 
 @pytest.mark.parametrize("shape", [(600, 502), (40, 30, 64)])
 def test_prolonged_flows_spread_each_coarse_pixels_outflow_evenly(shape):
-    coarse = random_flows(coarser_grid(Grid(shape)), np.random.default_rng(0))
+    coarse = random_flows(coarsen_grid(Grid(shape)), np.random.default_rng(0))
     fine = Flows(Grid(shape), np.float32, workers=3)
     prolong(coarse, fine)
     expected = coarse.divergence(0.5, slice(0, coarse.grid.size)).reshape(coarse.grid.shape)
