@@ -41,9 +41,7 @@ class EM:
         self._offset = _as_float32(np.broadcast_to(offset + self._tiny, rates.shape))
         self.sensitivity: Floats = np.maximum(self._adjoint(_as_float32(weights)), 0)
         self.image = _as_float32(image + self._tiny)
-        self._extrapolated = (
-            self.image.copy()
-        )  # the extrapolated image, from which the next step starts
+        self._extrapolated = self.image.copy()  # where the next step starts
 
     def advance(
         self, steps: int, target: Floats, penalty: float | Floats, lower: float | Floats = 0.0

@@ -70,7 +70,7 @@ class Spiral:
             allowed = max(self.recent) - _SUFFICIENT_DECREASE * curvature * distance / 2
             if value <= allowed:
                 slopes = problem.data.gradient(problem.signal(image))
-                if np.abs(slopes).max() < 1e20:  # not so where a count has a mean of 0
+                if np.abs(slopes).max() < 1e20:  # a count with a mean of 0 has an infinite slope
                     break
             curvature *= 2
             if attempt % 4 == 3:  # the subproblem may have been solved too roughly
