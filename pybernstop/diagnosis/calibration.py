@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import Booleans, Floats
 from pybernstop.diagnosis.defects import leave_out_defects, leave_out_sharp
 from pybernstop.diagnosis.examining import plan_sample
-from pybernstop.diagnosis.spectra import estimate_variance, measure_curve, sort_into_bins
+from pybernstop.diagnosis.spectra import find_pixel_variance, measure_curve, sort_into_bins
 from pybernstop.diagnosis.variance import fit_line
 from pybernstop.estimation import Options, build_model
 from pybernstop.inputs.axes import Stack
@@ -130,7 +130,7 @@ def _fit_blocks(signals: Pixels, stack: Stack) -> Noise | None:
     runs = [leave_out_defects(Pixels(*map(cut, signals)), None) for cut in cuts]
     if (curve := measure_curve(runs, stack.count > 1)) is None:
         return None
-    variance, correlation = estimate_variance(curve)
+    variance, correlation = find_pixel_variance(curve)
     return fit_line(curve.mean, variance, curve.error, correlation)[0]
 
 

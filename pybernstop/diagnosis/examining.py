@@ -21,7 +21,7 @@ from pybernstop.diagnosis.defects import leave_out_defects, leave_out_sharp
 from pybernstop.diagnosis.dispersion import identify_dispersion
 from pybernstop.diagnosis.findings import Diagnosis
 from pybernstop.diagnosis.psf import check_psf, clean_psf
-from pybernstop.diagnosis.variance import disagree, identify_noise
+from pybernstop.diagnosis.variance import frames_disagree, identify_noise
 from pybernstop.estimation import Options, build_model, draw_excerpt
 from pybernstop.inputs.axes import Stack
 from pybernstop.inputs.noise import COUNTS
@@ -89,7 +89,11 @@ def diagnose_noise(runs: Sequence[Pixels], options: Options, unsure: bool) -> Di
         return Diagnosis(options.noise or COUNTS, options.dispersion or math.inf)
     image = options.matrix is None
     runs = [leave_out_defects(run, None, image=image) for run in runs]
-    return None if unsure and disagree(runs) else identify_noise(runs, options.dispersion, image)
+    return (
+        None
+        if unsure and frames_disagree(runs)
+        else identify_noise(runs, options.dispersion, image)
+    )
 
 
 def diagnose_optics(

@@ -321,7 +321,7 @@ def test_the_gain_of_frames_that_bleach_and_catch_a_cosmic_ray(camera, scene):
     [
         (96, 96),
         (96 * 96,),
-        pytest.param((4, 48, 48), marks=pytest.mark.xfail(strict=True, reason="20% high")),
+        (4, 48, 48),
     ],
 )
 def test_the_gain_of_one_signal(shape):
