@@ -66,19 +66,22 @@ def diagnose(
     >>> round(found.noise.gain), bool(found.mask[:, :, 20].all()), sorted(found.options)
     (4, True, ['mask', 'noise'])
     """
-    model: dict[str, Any] = {
-        "noise": noise,
-        "dispersion": dispersion,
-        "psf": psf,
-        "boundary": boundary,
-        "operator": operator,
-        "shape": shape,
-        "axes": axes,
-        "workers": workers,
-        "rng": rng,
-    }
-    arrays = {"trials": trials, "exposure": exposure, "background": background, "mask": mask}
-    data, options = prepare_call(counts, arrays, "auto", set(), **model)
+    data, options = prepare_call(
+        counts,
+        trials,
+        noise=noise,
+        dispersion=dispersion,
+        exposure=exposure,
+        background=background,
+        psf=psf,
+        boundary=boundary,
+        operator=operator,
+        shape=shape,
+        mask=mask,
+        axes=axes,
+        workers=workers,
+        rng=rng,
+    )
     if data.lazy and operator is None:
         from pybernstop.tiling import diagnose_lazily
 

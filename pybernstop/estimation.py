@@ -41,7 +41,7 @@ from pybernstop.solvers.iteration import Control, Solution
 
 Callback: TypeAlias = Callable[[Reconstruction], object]
 
-_UNDER_A_MATRIX = REWEIGHTED_TV, TV, SPARSE, SMOOTH
+_UNDER_A_MATRIX = REWEIGHTED_TV, TV, SPARSE, SMOOTH  # the estimators that "auto" blends there
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ def known_settings(options: Options) -> Choice | None:
     """The settings, if the method leaves nothing to choose."""
     if joins_frames(options):
         return Choice({}, {"learned-stack": 1.0})
-    if options.method == "learned" or gives_errors(options):
+    if options.method == "learned" or is_plain_denoising(options):
         return Choice({}, {"learned": 1.0})
     if options.weight is not None:
         return Choice({options.method: options.weight}, {options.method: 1.0})
@@ -127,14 +127,14 @@ def choose_settings(pixels: Pixels, importance: float | Floats, options: Options
     return choose_blend(_UNDER_A_MATRIX, model, rng, control)
 
 
-def gives_errors(options: Options) -> bool:
-    """Whether the image is the learned prior's own, which has error bars."""
+def is_plain_denoising(options: Options) -> bool:
+    """Whether the learned prior is used without a PSF or a matrix. Only then are there errors."""
     return options.method in ("auto", "learned") and options.psf is None and options.matrix is None
 
 
 def joins_frames(options: Options) -> bool:
     """Whether the signal goes to the estimator for movies and volumes, which also gives shifts."""
-    return gives_errors(options) and options.method == "auto" and len(options.letters) == 3
+    return is_plain_denoising(options) and options.method == "auto" and len(options.letters) == 3
 
 
 def fit_signal(
@@ -179,7 +179,7 @@ def fit_signal(
         if callback is not None:
             callback(describe(Fit(*solution[:3])))
 
-    if gives_errors(options):
+    if is_plain_denoising(options):
         fit = _denoise_image(model.likelihood, pixels.gain, options)
     else:
         fit = _fit_image(model, choice, options, replace(options.control, report=report))

@@ -7,14 +7,13 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Floats, as_number, as_real, as_whole, mask_of, require
-from pybernstop._threads import count_workers
+from pybernstop._checks import Floats, as_number, as_real, mask_of, require
 from pybernstop.inputs.preparation import Axes, prepare
 from pybernstop.model.likelihoods import LeastSquares
 from pybernstop.model.operators import Identity
 from pybernstop.solvers import denoising
 from pybernstop.solvers.grid import Grid
-from pybernstop.solvers.iteration import MAX_ITER, Control, warn_unconverged
+from pybernstop.solvers.iteration import MAX_ITER, make_control, warn_unconverged
 from pybernstop.solvers.penalties import TotalVariation
 from pybernstop.solvers.problem import Problem
 from pybernstop.solvers.solve import solve
@@ -64,8 +63,7 @@ def prox_tv(
     prepared = prepare(y, axes)
     require("y", data, np.isfinite(data), "finite")
     weight = as_number("weight", weight)
-    tol, max_iter = as_number("tol", tol, positive=True), as_whole("max_iter", max_iter, least=1)
-    control = Control(tol, max_iter, count_workers(workers))
+    control = make_control(tol, max_iter, workers)
     stack = prepared.stack
     grid = Grid(stack.shape)
     dtype = np.float32 if data.dtype.kind == "f" and data.itemsize == 4 else np.float64
@@ -75,15 +73,15 @@ def prox_tv(
     signals, masks = stack.split(data), stack.split(masked)
 
     def denoise(index: tuple[int, ...], threads: int) -> tuple[Floats, float]:
-        signal, settings = signals[index], control.with_workers(threads)
+        signal, own = signals[index], control.with_workers(threads)
         if not (masked.any() and masks[index].any()):
-            solution = denoising.denoise_tv(signal, 1.0, weight, grid, settings)
+            solution = denoising.denoise_tv(signal, 1.0, weight, grid, own)
             return solution.image, solution.residual
         # The general solver requires x ≥ 0, so the signal is shifted to have a minimum of 0.
         lowest, seen = float(signal.min()), 1.0 - masks[index]
         term = LeastSquares(seen * (signal.astype(float) - lowest), seen)
         penalty = TotalVariation(stack.shape)
-        solution = solve(Problem(term, Identity(stack.shape), penalty, weight), settings)
+        solution = solve(Problem(term, Identity(stack.shape), penalty, weight), own)
         return solution.image + lowest, solution.residual
 
     images, residuals = zip(*stack.map(denoise, control.workers), strict=True)

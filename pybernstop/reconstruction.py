@@ -1,4 +1,4 @@
-"""`reconstruct`, which checks its options and takes the data through the three steps."""
+"""`reconstruct`: it checks its options, diagnoses the data, and fits each signal."""
 
 from __future__ import annotations
 
@@ -10,22 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Seed, as_number, as_whole, check_choice
+from pybernstop._checks import Seed, as_number, check_choice
 from pybernstop._progress import progress_bar
-from pybernstop._threads import count_workers
 from pybernstop.diagnosis.examining import (
-    apply_findings,
     diagnose_signals,
-    screen_and_warn,
-    screen_pixels,
+    screen_and_fit,
 )
 from pybernstop.estimation import (
     Callback,
     Options,
-    choose_settings,
-    draw_excerpt,
-    fit_signal,
-    known_settings,
 )
 from pybernstop.inputs.axes import wants_volume
 from pybernstop.inputs.noise import COUNTS, Noise, as_noise
@@ -34,8 +27,8 @@ from pybernstop.inputs.preparation import Axes, Prepared, prepare, shape_of
 from pybernstop.model.convolution import BOUNDARIES
 from pybernstop.model.operators import as_matrix
 from pybernstop.model.psf import as_psf
-from pybernstop.result import MAPS, Reconstruction, stacked
-from pybernstop.solvers.iteration import MAX_ITER, Control, warn_unconverged
+from pybernstop.result import FACTS, MAPS, Reconstruction, stack_fact
+from pybernstop.solvers.iteration import MAX_ITER, make_control, warn_unconverged
 from pybernstop.solvers.solve import SOLVERS
 from pybernstop.solvers.wavelets import WaveletBasis, check_wavelet
 
@@ -164,41 +157,35 @@ def reconstruct(
     >>> reconstruct([0, 0, 4, 4], method="log-tv", weight=1).image
     array([0.5, 0.5, 3.5, 3.5])
     """
-    check_choice("method", method, METHODS)
-    check_choice("solver", solver, SOLVERS)
-    if wavelet != "db4":  # the default needs no check, and so no import of PyWavelets
-        check_wavelet(wavelet)
-    if method == "wavelet":
-        WaveletBasis(wavelet, (1,))  # refuses one that is not orthonormal before any work is done
-    given_weight = None if _is_auto("weight", weight) else as_number("weight", weight)
-    tuned = {"weight": given_weight is not None, "solver": solver != "auto"}
     data, options = prepare_call(
         counts,
-        {"trials": trials, "exposure": exposure, "background": background, "mask": mask},
-        method,
-        {name for name in tuned if tuned[name]},
+        trials,
+        method=method,
+        weight=weight,
+        solver=solver,
+        wavelet=wavelet,
         noise=noise,
         dispersion=dispersion,
+        exposure=exposure,
+        background=background,
         psf=psf,
         boundary=boundary,
         operator=operator,
         shape=shape,
+        mask=mask,
         axes=axes,
+        tol=tol,
+        max_iter=max_iter,
         workers=workers,
         rng=rng,
     )
-    tol = _TOLERANCES[method] if tol is None else as_number("tol", tol, positive=True)
-    max_iter = as_whole("max_iter", max_iter, least=1)
-    control = replace(options.control, tol=tol, max_iter=max_iter, solver=solver)
-    options = replace(options, weight=given_weight, wavelet=wavelet, control=control)
     if data.lazy and operator is None:
         from pybernstop.tiling import reconstruct_lazily
 
         result = reconstruct_lazily(data, options)
     else:
         result = _reconstruct_in_memory(data, options, progress, callback)
-        if not result.converged:
-            warn_unconverged(result.residual, control)
+        warn_unconverged(result.residual, options.control)
     if operator is not None:
         return result
     return replace(
@@ -211,36 +198,52 @@ def reconstruct(
 
 def prepare_call(
     counts: ArrayLike,
-    arrays: dict[str, Any],
-    method: str,
-    tuned: set[str],
+    trials: ArrayLike | None,
     *,
+    method: str = "auto",
+    weight: float | str = "auto",
+    solver: str = "auto",
+    wavelet: str = "db4",
     noise: Noise | str,
     dispersion: float | str,
+    exposure: ArrayLike | None,
+    background: ArrayLike,
     psf: ArrayLike | None,
     boundary: str,
     operator: Any,
     shape: int | Sequence[int] | None,
+    mask: ArrayLike | None,
     axes: Axes,
+    tol: float | None = None,
+    max_iter: int = MAX_ITER,
     workers: int | None,
     rng: Seed,
 ) -> tuple[Prepared, Options]:
-    """Check the arguments that describe the data, which `diagnose` takes too.
-
-    `arrays` are the trials, exposure, background and mask. `tuned` names the estimator's own
-    options that were given.
-    """
+    """Check the arguments of `reconstruct`. `diagnose` takes those that have no default here."""
+    check_choice("method", method, METHODS)
+    check_choice("solver", solver, SOLVERS)
     check_choice("boundary", boundary, BOUNDARIES)
-    given_noise, trials = as_noise(noise), arrays["trials"]
+    if wavelet != "db4":  # the default needs no check, and so no import of PyWavelets
+        check_wavelet(wavelet)
+    if method == "wavelet":
+        WaveletBasis(wavelet, (1,))  # refuses one that is not orthonormal before any work is done
+    given_noise = as_noise(noise)
+    given_weight = None if _is_auto("weight", weight) else as_number("weight", weight)
     given_dispersion = None if _is_auto("dispersion", dispersion) else as_dispersion(dispersion)
-    optional = {"trials": trials, "exposure": arrays["exposure"], "psf": psf, "operator": operator}
-    optional |= {"shape": shape, "axes": axes}
-    used = {name: value is not None for name, value in optional.items()} | {
+    used = {
+        "trials": trials is not None,
+        "weight": given_weight is not None,
+        "solver": solver != "auto",
         "noise": given_noise not in (None, COUNTS),
         "dispersion": given_dispersion not in (None, math.inf),
-        "background": "background" in METHODS[method] and bool(np.any(arrays["background"])),
+        "exposure": exposure is not None,
+        "background": "background" in METHODS[method] and bool(np.any(background)),
+        "psf": psf is not None,
+        "operator": operator is not None,
+        "shape": shape is not None,
+        "axes": axes is not None,
     }
-    _check_pairings(method, tuned | {name for name in used if used[name]})
+    _check_pairings(method, {name for name in used if used[name]})
 
     data = prepare(
         counts,
@@ -248,20 +251,27 @@ def prepare_call(
         volume=wants_volume(psf, method),
         frames_first=method in ("auto", "learned") and psf is None and operator is None,
         noise=given_noise,
-        **arrays,
+        trials=trials,
+        exposure=exposure,
+        background=background,
+        mask=mask,
     )
     sides = data.stack.shape
     return data, Options(
         method=method,
-        binomial=trials is not None,
-        flux=trials is not None and arrays["exposure"] is not None,
+        weight=given_weight,
+        wavelet=wavelet,
+        binomial=used["trials"],
+        flux=used["trials"] and used["exposure"],
         noise=given_noise if trials is None else COUNTS,
         dispersion=given_dispersion if trials is None else math.inf,
         psf=None if psf is None else as_psf(data.match_psf(psf), len(sides), max(sides)),
         boundary=boundary,
         matrix=None if operator is None else as_matrix(operator, shape, data.stack.whole),
         letters=data.stack.letters,
-        control=Control(workers=count_workers(workers)),
+        control=make_control(
+            _TOLERANCES[method] if tol is None else tol, max_iter, workers, solver
+        ),
         seed=int(np.random.default_rng(rng).integers(2**63)),
     )
 
@@ -276,14 +286,8 @@ def _reconstruct_in_memory(
         found = diagnose_signals(signals, stack, options)
 
         def run(index: tuple[int, ...], threads: int) -> Reconstruction:
-            own = replace(options, control=replace(options.control, workers=threads))
-            pixels = screen_and_warn(signals.part(index), found[index], own)
-            settings = apply_findings(found[index], own)
-            if (choice := known_settings(settings)) is None:
-                bar.note("choosing settings")
-                excerpt, importance = draw_excerpt(pixels, settings)
-                choice = choose_settings(screen_pixels(excerpt, settings), importance, settings)
-            result = fit_signal(pixels, choice, settings, callback, bar)
+            own = replace(options, control=options.control.with_workers(threads))
+            result = screen_and_fit(signals.part(index), found[index], own, None, callback, bar)
             bar.finish()
             return result
 
@@ -292,7 +296,9 @@ def _reconstruct_in_memory(
         return results[0]
     columns = {name: [getattr(result, name) for result in results] for name in MAPS}
     maps = {name: stack.join(c, c[0].dtype) for name, c in columns.items() if c[0] is not None}
-    return stacked(maps, results, stack.outer) if stack.outer else replace(results[0], **maps)
+    return Reconstruction(
+        **maps, **{name: stack_fact(name, results, stack.outer) for name in FACTS}
+    )
 
 
 def _is_auto(name: str, value: object) -> bool:

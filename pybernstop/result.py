@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -122,6 +122,7 @@ class Reconstruction:
         return "; ".join(facts) + (f" ({signals} separate signals)" if signals > 1 else "")
 
 
+# All other attributes, which have one value for each signal.
 FACTS = [attribute.name for attribute in fields(Reconstruction) if attribute.name not in MAPS]
 
 
@@ -135,14 +136,7 @@ class _TrueIfAll(np.ndarray[Any, np.dtype[np.bool_]]):
         return np.asarray(array)[()]
 
 
-def stacked(
-    maps: Mapping[str, Any], parts: Sequence[Reconstruction], outer: tuple[int, ...]
-) -> Reconstruction:
-    """One result for a stack, from its joined `maps` and the results of its signals."""
-    return Reconstruction(**maps, **{name: stacked_fact(name, parts, outer) for name in FACTS})
-
-
-def stacked_fact(name: str, parts: Sequence[Reconstruction], outer: tuple[int, ...]) -> Any:
+def stack_fact(name: str, parts: Sequence[Reconstruction], outer: tuple[int, ...]) -> Any:
     """An array with the attribute of each signal; of a single signal, the attribute itself."""
     column = [getattr(part, name) for part in parts]
     if not outer or column[0] is None:

@@ -11,8 +11,8 @@ from pybernstop._checks import Floats, as_finite, as_shape, check_size
 from pybernstop.model.psf import MAX_PSF_PIXELS, measure_core
 
 _MOST_BEADS = 100  # more would take memory, and hardly lower the noise
-_WIDEST_BEAD = 1.2  # of the usual width; a wider spot is a pair of beads, or is saturated
-_REACH = 12  # of the default array, in σ from the centre
+_WIDEST_BEAD = 1.2  # times the usual width; a wider spot is a pair of beads, or is saturated
+_DEFAULT_RADIUS = 12  # of the PSF's array, in σ of a bead
 
 
 def psf_from_beads(stack: ArrayLike, *, shape: Sequence[int] | None = None) -> Floats:
@@ -56,7 +56,9 @@ def psf_from_beads(stack: ArrayLike, *, shape: Sequence[int] | None = None) -> F
     usual_width = np.median(widths, axis=0)
     relative_widths = (widths / usual_width).max(axis=1)
     single = np.flatnonzero(relative_widths < _WIDEST_BEAD * relative_widths.min())[:_MOST_BEADS]
-    reach = np.minimum(np.ceil(_REACH * usual_width).astype(int), (np.array(values.shape) - 1) // 2)
+    reach = np.minimum(
+        np.ceil(_DEFAULT_RADIUS * usual_width).astype(int), (np.array(values.shape) - 1) // 2
+    )
     sides = as_shape((2 * reach + 1).tolist() if shape is None else shape)
     check_size("the psf", sides, MAX_PSF_PIXELS)
     spline = ndimage.spline_filter(values)

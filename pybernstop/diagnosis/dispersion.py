@@ -28,8 +28,10 @@ from pybernstop.solvers.solve import solve
 _LEAST_R = 0.01  # smaller estimates are raised to this
 _MOST_WINDOWS = 2**18  # more would take time, and hardly improve the estimate
 # Windows that share pixels raise the variance of the estimate by this factor, by their length.
-_OVERLAP = {2: 3 / 2, 3: 70 / 36}
-_OUTLIER = 4.0  # deviance residuals beyond this mark a window as holding an edge or a source
+_OVERLAP_FACTOR = {2: 3 / 2, 3: 70 / 36}
+_LARGEST_RESIDUAL = (
+    4.0  # deviance residuals beyond this mark a window as holding an edge or a source
+)
 _CURVATURE = 3e-5  # in a bright image, a 1/r this small could be the scene's own curvature
 # Under a PSF that passes more than this fraction of the scene's pixel-scale texture, that texture
 # cannot be told from dispersion.
@@ -99,6 +101,7 @@ def identify_dispersion(
         return math.inf
     if operator.psf is None:
         return _match_simulated_misfit(likelihood, operator, rng)
+    # The second differences of the PSF show how much pixel-scale texture it lets into a window.
     texture = operator.psf
     for axis in np.flatnonzero(np.greater_equal(operator.shape, 3)):
         texture = np.diff(np.diff(texture, 1, axis, 0, 0), 1, axis, 0, 0) / math.sqrt(6)
@@ -115,6 +118,7 @@ def _compare_frames(counts: Floats, exposure: Floats) -> tuple[float, float] | N
     counts, exposure = counts[:, ::step], exposure[:, ::step]
     totals = counts.sum(axis=0, dtype=float)
     if np.count_nonzero(totals) >= 50:  # enough pixels to tell bleaching or flicker from noise
+        # The brightest tenth are weighted down, so that a cosmic ray cannot set a frame's level.
         weights = np.minimum(np.quantile(totals[totals > 0], 0.9) / np.maximum(totals, 1), 1)
         rates = weights * totals / np.maximum(exposure.sum(axis=0), TINY)
         exposure = exposure * (counts @ weights / np.maximum(exposure @ rates, TINY))[:, None]
@@ -152,29 +156,29 @@ def _fit_windows(counts: Floats, expected: Floats, window: list[int]) -> tuple[f
     # that are not outliers give no higher estimate.
     columns = np.stack([np.argmin(members / means, 1), np.argmax(members / means, 1)], axis=1)
     extremes, their_means = (np.take_along_axis(x, columns, 1) for x in (members, means))
-    allowed = correlation = error = 0.0
+    assumed = rho = error = 0.0
     for _ in range(60):
-        deviance = count_deviance(extremes, their_means, _r_from_correlation(allowed, size))
-        if (smooth := deviance.max(axis=1) < _OUTLIER**2).mean() < 0.2:
-            correlation = allowed = max(2 * allowed, 1 / float(np.median(totals)))
-            continue
+        deviance = count_deviance(extremes, their_means, _r_from_rho(assumed, size))
+        if (smooth := deviance.max(axis=1) < _LARGEST_RESIDUAL**2).mean() < 0.2:
+            rho = assumed = max(2 * assumed, 1 / float(np.median(totals)))
+            continue  # nearly all were outliers, so ρ is far higher
         # Weighted least squares give ρ, and its standard error if the counts are Poisson.
-        pairs = totals[smooth] - 1
-        weights = pairs / (1 + pairs * correlation) ** 2
-        correlation = float(np.clip(weights @ (ratios[smooth] - 1) / (weights @ pairs), 0, 1))
-        overlap = math.prod(_OVERLAP[n] for n in window if n > step)
-        error = math.sqrt(2 * overlap * weights @ weights) / (weights @ pairs)
+        others = totals[smooth] - 1  # T − 1
+        weights = others / (1 + others * rho) ** 2
+        rho = float(np.clip(weights @ (ratios[smooth] - 1) / (weights @ others), 0, 1))
+        overlap = math.prod(_OVERLAP_FACTOR[n] for n in window if n > step)
+        error = math.sqrt(2 * overlap * weights @ weights) / (weights @ others)
         error = max(error, _CURVATURE / size)
-        if correlation <= 1.02 * allowed:
+        if rho <= 1.02 * assumed:
             break
-        allowed = correlation
-    correlation = _shrink_excess(correlation, error)
-    return _r_from_correlation(correlation, size), _r_from_correlation(3 * error, size)
+        assumed = rho
+    rho = _shrink_excess(rho, error)
+    return _r_from_rho(rho, size), _r_from_rho(3 * error, size)
 
 
-def _r_from_correlation(correlation: float, members: int) -> float:
+def _r_from_rho(rho: float, members: int) -> float:
     """The r that gives this ρ among so many `members`."""
-    return max((1 / correlation - 1) / members, _LEAST_R) if correlation else math.inf
+    return max((1 / rho - 1) / members, _LEAST_R) if rho else math.inf
 
 
 def _shrink_excess(excess: float, error: float) -> float:
@@ -198,6 +202,7 @@ def _match_simulated_misfit(
 
     signal, observed = fit_image(data)
     poisson = simulate_misfit(math.inf)
+    # A deviance has a variance of twice its mean. Ten are added in case the fit is nearly exact.
     if not (excess := _shrink_excess(observed - poisson, 2 * math.sqrt(poisson + 10))):
         return math.inf
     means = data.mean(signal)

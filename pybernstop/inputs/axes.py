@@ -114,7 +114,7 @@ class Stack:
 
     @property
     def may_differ(self) -> bool:
-        """Whether signals lie along an axis that has no name, and so could hold channels."""
+        """Whether the signals could have different detectors, along an axis that has no name."""
         axes = zip(self.outer_letters, self.outer, strict=True)
         return any(letter == UNKNOWN and length > 1 for letter, length in axes)
 

@@ -34,10 +34,8 @@ def prepare_histograms(histograms: Any, trials: Any) -> tuple[NDArray[Any], NDAr
     axis = letters.index("H") if "H" in letters else (others or [-1])[-1]
     if counts.ndim == 0 or counts.shape[axis] < 4:
         raise ValueError(f"histograms need 4 or more bins on their last axis, not {counts.shape}")
-    masked = np.broadcast_to(mask_of(histograms), counts.shape)
-    missing = masked.any(axis) if mask_of(histograms).any() else np.asarray(False)
-    highest = counts.max(axis)  # NaN or infinite if any bin is
-    if (missing := missing | np.isnan(highest)).any():
+    masked, highest = mask_of(histograms), counts.max(axis)  # NaN or infinite if any bin is
+    if (missing := np.isnan(highest) | (masked.any(axis) if masked.ndim else masked)).any():
         counts = np.where(np.expand_dims(missing, axis), 0, counts)
     if counts.min() < 0 or np.isinf(highest).any():
         require("histograms", counts, (counts >= 0) & (counts < np.inf), "finite and non-negative")

@@ -78,6 +78,11 @@ class Noise:
 COUNTS = Noise()
 
 
+def is_zero_in_the_dark(noise: Noise) -> bool:
+    """Whether a detector gives exactly 0 without light: it has no offset and no read noise."""
+    return not (np.any(noise.offset) or np.any(noise.read))
+
+
 def as_noise(noise: object) -> Noise | None:
     """A `Noise`, or None for ``"auto"``."""
     if isinstance(noise, Noise):

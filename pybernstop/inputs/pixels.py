@@ -32,6 +32,9 @@ class Pixels(NamedTuple):
     `gain`, `offset`, `read` and `correlation` are those of the `Noise`. `blank` pixels are ignored
     ones that lie outside the picture, and stay 0 in the image. With trials, which are then the
     `exposure`, `gain` is the exposure of one trial: its mean photons for each unit of flux.
+
+    A field that is one number for all pixels is a broadcast view, so ``any(field.strides)`` tells,
+    without reading it, whether it can vary.
     """
 
     counts: NDArray[Any]
@@ -46,7 +49,7 @@ class Pixels(NamedTuple):
 
     @property
     def saturated(self) -> Booleans:
-        """Those that are marked as ignored, but keep their exposure and value: a lower bound."""
+        """The pixels that are marked as ignored, but keep their exposure and value as a bound."""
         return self.ignored & (self.exposure > 0) if any(self.ignored.strides) else self.ignored
 
     def part(self, index: Any) -> Pixels:
@@ -98,25 +101,27 @@ def as_pixels(
         if given is not None and (gaps := missing(name, given)).any():
             ignored = ignored | broadcast(name, gaps, shape)
 
-    def rates(name: str, values: ArrayLike, blank: Booleans) -> Floats:
+    def as_rates(name: str, values: ArrayLike, unchecked: Booleans) -> Floats:
         array = as_real(name, values)
         broadcast(name, array, shape)
-        array = as_finite(name, np.where(blank, 0, array) if blank.any() else array)
+        array = as_finite(name, np.where(unchecked, 0, array) if unchecked.any() else array)
         require(name, array, array >= 0, "non-negative")
         return broadcast(name, array, shape)
 
     zero, one, nothing = (np.broadcast_to(value, shape) for value in (0.0, 1.0, False))
-    stray = rates("background", background, ignored if np.ndim(background) else np.asarray(False))
+    stray = as_rates(
+        "background", background, ignored if np.ndim(background) else np.asarray(False)
+    )
     left_out = np.broadcast_to(ignored, shape)
     if trials is not None:
         require("background", stray, stray < 1, "a probability below 1 when trials are given")
         values, pulses = binomial_data(counts, trials, ignored)
-        lit = one if exposure is None else rates("exposure", exposure, ignored)
+        lit = one if exposure is None else as_rates("exposure", exposure, ignored)
         if exposure is not None and not lit.all():
             require("counts", values, (lit > 0) | (stray > 0) | (values == 0), _UNLIT)
             values, pulses = values * (lit > 0), pulses * (lit > 0)
         return Pixels(values, pulses, stray, left_out, lit, zero, zero, one, nothing)
-    lit = rates("exposure", 1.0 if exposure is None else exposure, ignored)
+    lit = as_rates("exposure", 1.0 if exposure is None else exposure, ignored)
     if ignored.any():
         values = np.where(ignored, np.zeros((), values.dtype), values)
     if max(float(values.max()), -float(values.min())) > MAX_COUNT:

@@ -50,8 +50,8 @@ def diagnose_lazily(data: Prepared, options: Options) -> tuple[NDArray[np.object
     found = found.reshape(stack.outer)
 
     def mask_tile(*blocks: Any, block_id: tuple[int, ...]) -> Any:
-        settings = apply_findings(found[block_id[: len(stack.outer)]], options)
-        return screen_pixels(to_pixels(*blocks), settings).ignored.reshape(blocks[0].shape)
+        own = apply_findings(found[block_id[: len(stack.outer)]], options)
+        return screen_pixels(to_pixels(*blocks), own).ignored.reshape(blocks[0].shape)
 
     tiles = (cut_tiles(values, stack, plan_tiles(sampler)) for values in arrays)
     mask = da.map_blocks(mask_tile, *tiles, meta=np.empty((0,) * len(stack.whole), bool))
@@ -132,25 +132,28 @@ def _diagnose_channels(
     channels = []
     for channel, middle in stack.list_channels():
         cuts = plan_sample(stack, channel, options)
-        runs = [cut(values).rechunk(-1) for cut in cuts for values in signals]
-        inputs = runs if options.psf is None else [*runs, excerpts[middle]]
-        task = partial(_diagnose_sample, options, to_pixels, len(cuts), stack.may_differ)
-        keys = [(x.name, *(0,) * x.ndim) for x in inputs]
-        name = f"diagnose-{uuid.uuid4().hex}"
-        graph = HighLevelGraph.from_collections(name, {(name, 0): (task, *keys)}, inputs)
+        runs = [[cut(values).rechunk(-1) for values in signals] for cut in cuts]
+        excerpt = [] if options.psf is None else [excerpts[middle]]
+        # Each of these arrays has one block, and the task is given it by its key.
+        keys = [[(x.name, *(0,) * x.ndim) for x in arrays] for arrays in (excerpt, *runs)]
+        task = partial(_diagnose_sample, options, to_pixels, stack.may_differ), *keys
+        name, inputs = f"diagnose-{uuid.uuid4().hex}", [*excerpt, *itertools.chain(*runs)]
+        graph = HighLevelGraph.from_collections(name, {(name, 0): task}, inputs)
         channels.append(da.Array(graph, name, ((1,),), meta=np.empty(0, object)))
     found = da.concatenate(channels).reshape(*stack.channels, *[1] * len(stack.axes)).rechunk(1)
     return da.broadcast_to(found, excerpts.shape, excerpts.chunks)
 
 
 def _diagnose_sample(
-    options: Options, to_pixels: Callable[..., Pixels], count: int, may_differ: bool, *blocks: Any
+    options: Options,
+    to_pixels: Callable[..., Pixels],
+    may_differ: bool,
+    excerpt: list[Any],
+    *runs: list[Any],
 ) -> NDArray[Any]:
-    """The `blocks` are the arrays of `count` runs of frames and then, under a PSF, an excerpt."""
-    per_run = (len(blocks) - (options.psf is not None)) // max(count, 1)
-    runs = [to_pixels(*blocks[run * per_run : (run + 1) * per_run]) for run in range(count)]
-    found = diagnose_noise(runs, options, may_differ)
-    if found is not None and options.psf is not None:
-        pixels, importance = blocks[-1].item()
+    """A box with a channel's diagnosis. The list `excerpt` holds a box only under a PSF."""
+    found = diagnose_noise([to_pixels(*arrays) for arrays in runs], options, may_differ)
+    if found is not None and excerpt:
+        pixels, importance = excerpt[0].item()
         found = diagnose_optics(pixels, importance, found, options)
     return make_box(found, 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -16,15 +16,14 @@ from numpy.typing import NDArray
 from pybernstop.diagnosis.examining import (
     apply_findings,
     diagnose_alone,
-    screen_and_warn,
+    screen_and_fit,
     screen_pixels,
 )
 from pybernstop.diagnosis.findings import Diagnosis
 from pybernstop.estimation import (
     Options,
     choose_settings,
-    fit_signal,
-    gives_errors,
+    is_plain_denoising,
     known_settings,
     make_sampler,
 )
@@ -32,13 +31,12 @@ from pybernstop.inputs.axes import Stack
 from pybernstop.inputs.pixels import Pixels
 from pybernstop.inputs.preparation import Prepared
 from pybernstop.methods.estimator import Choice
-from pybernstop.result import FACTS, MAPS, Reconstruction, stacked_fact
+from pybernstop.result import FACTS, MAPS, Reconstruction, stack_fact
 from pybernstop.solvers.iteration import warn_unconverged
 from pybernstop.tiling.blocks import (
     Lengths,
     cut_tiles,
     list_chunks,
-    make_box,
     map_to_boxes,
     plan_margins,
     plan_tiles,
@@ -65,27 +63,25 @@ def reconstruct_lazily(data: Prepared, options: Options) -> Reconstruction:
     lengths = plan_tiles(sampler)
     arrays, to_pixels, excerpts, shared = plan_diagnosis(data, options, sampler)
 
-    # Where a fit must wait for the diagnosis or the settings, its tile is read again after them.
-    # Otherwise Dask would keep all of the input in memory in the meantime.
-    diagnosed = options.psf is not None or (options.method == "auto" and options.noise is None)
-    if not sampler.needed:
-        large = sum(values.nbytes for values in arrays) > _HELD_BYTES
-        after = shared if large and diagnosed else None
-        tiles = [cut_tiles(values, stack, lengths, after=after) for values in arrays]
-        results = map_to_boxes(partial(_fit_whole_signal, options, to_pixels), *tiles, shared)
-    else:
-        needs_excerpt = known_settings(options) is None or (diagnosed and stack.may_differ)
-        inputs = [shared, excerpts] if needs_excerpt else [shared]
-        settings = map_to_boxes(partial(_diagnose_and_choose, options), *inputs)
-        margins = plan_margins(options.psf, lengths)
-        after = settings if needs_excerpt or diagnosed else None
-        tiles = [cut_tiles(values, stack, lengths, margins, after) for values in arrays]
-        fit = partial(_fit_tile, options, to_pixels, lengths, margins)
-        results = map_to_boxes(fit, *tiles, settings)
+    # A whole signal is diagnosed, if need be, and given its settings in the task that fits it. The
+    # tiles of a larger one share those that are found on its excerpt.
+    estimated = options.psf is not None or (options.method == "auto" and options.noise is None)
+    undecided = known_settings(options) is None or (estimated and stack.may_differ)
+    inputs = [shared, excerpts] if (on_excerpt := sampler.needed and undecided) else [shared]
+    settings = map_to_boxes(partial(_diagnose_and_choose, options), *inputs)
+
+    # Where a fit must wait for those, its tile is read again after them. Otherwise Dask would keep
+    # all of the input in memory in the meantime.
+    large = sampler.needed or sum(values.nbytes for values in arrays) > _HELD_BYTES
+    after = settings if on_excerpt or (large and estimated) else None
+    margins = plan_margins(options.psf, lengths)
+    tiles = [cut_tiles(values, stack, lengths, margins, after) for values in arrays]
+    fit = partial(_fit_tile, options, to_pixels, lengths, margins)
+    results = map_to_boxes(fit, *tiles, settings)
 
     maps: dict[str, Any] = {}
     chunks = list_chunks(stack, lengths)
-    for name in MAPS if gives_errors(options) else set(MAPS) - {"error"}:
+    for name in MAPS if is_plain_denoising(options) else set(MAPS) - {"error"}:
         meta = np.empty((0,) * len(chunks), bool if name == "ignored" else float)
         values = results.map_blocks(_take_map, name, len(stack.outer), chunks=chunks, meta=meta)
         maps[name] = da.moveaxis(values, range(-len(stack.axes), 0), stack.axes)
@@ -95,23 +91,15 @@ def reconstruct_lazily(data: Prepared, options: Options) -> Reconstruction:
 
 
 def _diagnose_and_choose(
-    options: Options, _: object, shared: Any, *excerpt: Any
-) -> tuple[Diagnosis, Choice]:
-    """A signal's diagnosis and settings. Its `excerpt` is given only if either may need it."""
-    pixels, importance = excerpt[0].item() if excerpt else cast(Any, (None, 1.0))
-    found = shared.item() or diagnose_alone(pixels, options)
-    settings = apply_findings(found, options)
-    choice = known_settings(settings)
-    return found, choice or choose_settings(screen_pixels(pixels, settings), importance, settings)
-
-
-def _fit_whole_signal(
-    options: Options, to_pixels: Callable[..., Pixels], index: object, *blocks: Any
-) -> Reconstruction:
-    """The result for a signal of one tile. The last block is the box with its shared diagnosis."""
-    pixels = to_pixels(*blocks[:-1])
-    found, choice = _diagnose_and_choose(options, index, blocks[-1], make_box((pixels, 1.0), 0))
-    return _fit_pixels(pixels, found, choice, options)
+    options: Options, _: object, shared: Any, excerpt: Any = None
+) -> tuple[Diagnosis | None, Choice | None]:
+    """A signal's diagnosis and settings. Without an `excerpt`, either may be left to its fit."""
+    if excerpt is None:
+        return shared.item(), None
+    pixels, importance = excerpt.item()
+    options = apply_findings(found := shared.item() or diagnose_alone(pixels, options), options)
+    choice = known_settings(options)
+    return found, choice or choose_settings(screen_pixels(pixels, options), importance, options)
 
 
 def _fit_tile(
@@ -123,24 +111,16 @@ def _fit_tile(
     *blocks: Any,
 ) -> Reconstruction:
     """The result for a tile, less its margins. The last block is the box with its settings."""
-    found, choice = blocks[-1].item()
-    result = _fit_pixels(to_pixels(*blocks[:-1]), found, choice, options)
+    pixels, (found, choice) = to_pixels(*blocks[:-1]), blocks[-1].item()
+    result = screen_and_fit(pixels, found or diagnose_alone(pixels, options), options, choice)
+    warn_unconverged(result.residual, options.control)
     places = zip(lengths, margins, index[-len(lengths) :], strict=True)
     inner = tuple(slice(m * (i > 0), m * (i > 0) + along[i]) for along, m, i in places)
     maps = {name: getattr(result, name) for name in MAPS}
     maps = {name: values[inner].copy() for name, values in maps.items() if values is not None}
     if result.shifts is not None:  # they are measured from the last frame of the tile before
         maps["shifts"] = result.shifts[inner[0]] - result.shifts[max(inner[0].start - 1, 0)]
-    return replace(result, **maps, objective=None)
-
-
-def _fit_pixels(
-    pixels: Pixels, found: Diagnosis, choice: Choice, options: Options
-) -> Reconstruction:
-    pixels = screen_and_warn(pixels, found, options)
-    result = fit_signal(pixels, choice, apply_findings(found, options))
-    warn_unconverged(result.residual, options.control)
-    return result
+    return replace(result, **maps, objective=None if any(margins) else result.objective)
 
 
 def _take_map(result: NDArray[Any], name: str, outer: int) -> Any:
@@ -165,7 +145,7 @@ def _gather_fact(name: str, stack: Stack, results: NDArray[Any]) -> Any:
     if name == "shifts" and worst[0].shifts is not None:
         movies = results.reshape(stack.count, results.shape[-3], -1)
         worst = [replace(x, shifts=_join_shifts(own)) for x, own in zip(worst, movies, strict=True)]
-    return stacked_fact(name, worst, stack.outer)
+    return stack_fact(name, worst, stack.outer)
 
 
 def _join_shifts(tiles: NDArray[Any]) -> NDArray[Any]:
