@@ -127,7 +127,7 @@ def find_defects(frames: ArrayLike, *, axes: Axes = None) -> Booleans:
 def _fit_blocks(signals: Pixels, stack: Stack) -> Noise | None:
     """The noise from the finest detail in a sample of small blocks; None if none of them vary."""
     cuts = plan_sample(stack, tuple(map(slice, stack.outer)), Options())
-    runs = [leave_out_defects(Pixels(*map(cut, signals)), None) for cut in cuts]
+    runs = [leave_out_defects(signals.select(cut), None) for cut in cuts]
     if (curve := measure_curve(runs, stack.count > 1)) is None:
         return None
     variance, correlation = find_pixel_variance(curve)

@@ -47,7 +47,7 @@ def diagnose_signals(signals: Pixels, stack: Stack, options: Options) -> NDArray
     """The diagnosis of each signal. Those of one channel share one, unless they disagree."""
     found = np.empty(stack.outer, object)
     for channel, middle in stack.list_channels():
-        runs = [Pixels(*(cut(x) for x in signals)) for cut in plan_sample(stack, channel, options)]
+        runs = [signals.select(cut) for cut in plan_sample(stack, channel, options)]
         shared = diagnose_noise(runs, options, stack.may_differ)
         if shared is not None and not (options.psf is None and options.matrix is None):
             excerpt = draw_excerpt(screen_flags(signals.part(middle), options), options)
@@ -177,8 +177,9 @@ def screen_and_fit(
 
     Unless a `choice` of settings is given, they are chosen on these pixels.
     """
-    screen = screen_pixels if options.method == "auto" else screen_flags
-    if (kept := screen(pixels, options := apply_findings(found, options))) is not pixels:
+    given, options = options, apply_findings(found, options)
+    kept = screen_pixels(pixels, options) if given.method == "auto" else screen_flags(pixels, given)
+    if kept is not pixels:
         warn(
             "pixels that are flagged, blank, hot, dead or at the ceiling of their counter were "
             "left out: see result.ignored"

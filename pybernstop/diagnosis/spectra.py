@@ -68,7 +68,9 @@ class Curve(NamedTuple):
 
     def median(self, values: Floats) -> float:
         """Their median, weighted likewise."""
-        return float(np.quantile(values, 0.5, weights=self.error**-2, method="inverted_cdf"))
+        order = np.argsort(values)  # np.quantile with weights takes ten times as long
+        weights = np.cumsum(self.error[order] ** -2)
+        return float(values[order[np.searchsorted(weights, weights[-1] / 2)]])
 
     @property
     def pooled_error(self) -> float:

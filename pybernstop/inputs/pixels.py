@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,14 @@ class Pixels(NamedTuple):
         """That part of every array."""
         arrays: tuple[Any, ...] = self
         return Pixels(*(values[index] for values in arrays))
+
+    def select(self, cut: Callable[[NDArray[Any]], NDArray[Any]]) -> Pixels:
+        """What `cut` copies out of every array. A field that is one number stays a view of it."""
+        counts = cut(self.counts)
+        others: Iterator[Any] = (
+            cut(x) if any(x.strides) else np.broadcast_to(x.flat[0], counts.shape) for x in self[1:]
+        )
+        return Pixels(counts, *others)
 
     def without(self, left_out: Booleans) -> Pixels:
         """With these pixels ignored too."""
