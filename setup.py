@@ -21,7 +21,12 @@ FLAGS += ["--param=unroll-jam-max-unroll=0"]
 FUSED = "network"
 # Windows is built by the clang in the ziglang package, because MSVC has no vector types and cannot
 # compile a function for several widths. Without a target, Zig would build for this processor only.
-ZIG_TARGETS = {"win-amd64": "x86_64-windows-gnu", "win-arm64": "aarch64-windows-gnu"}
+ZIG = [sys.executable, "-m", "ziglang"]
+# For each platform: Zig's name for it, and that of its tool for import libraries.
+ZIG_TARGETS = {
+    "win-amd64": ("x86_64-windows-gnu", "i386:x86-64"),
+    "win-arm64": ("aarch64-windows-gnu", "arm64"),
+}
 
 
 class BuildKernels(build_ext):
@@ -33,17 +38,21 @@ class BuildKernels(build_ext):
             return
         if self.plat_name not in ZIG_TARGETS:
             raise PlatformError(f"pybernstop needs a 64-bit Python, but this is {self.plat_name}")
+        target, machine = ZIG_TARGETS[self.plat_name]
         module = Path(self.get_ext_fullpath(extension.name))
-        module.parent.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-m", "ziglang", "cc", "-target", ZIG_TARGETS[self.plat_name]]
-        command += ["-shared", "-s", *extension.extra_compile_args]
+        scratch = Path(self.build_temp, extension.name)
+        for folder in (module.parent, scratch):
+            folder.mkdir(parents=True, exist_ok=True)
+        memory = scratch / "memory.lib"
+        command = [*ZIG, "dlltool", "-m", machine, "-d", "src/windows_memory.def", "-l", memory]
+        subprocess.run(command, check=True)
+        command = [*ZIG, "cc", "-target", target, "-shared", "-s", *extension.extra_compile_args]
         command += [f"-D{name}={value}" for name, value in extension.define_macros]
         command += [f"-I{folder}" for folder in self.include_dirs]
-        command += [*extension.sources, "src/cpu_features.c"]
+        command += [*extension.sources, "src/cpu_features.c", memory]
         command += [Path(sys.base_prefix, "libs", "python3.lib"), "-o", module]
         # Nothing links against a kernel, so its import library stays out of the wheel.
-        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
-        command += [f"-Wl,--out-implib,{Path(self.build_temp, module.stem)}.lib"]
+        command += [f"-Wl,--out-implib,{scratch / 'kernel.lib'}"]
         subprocess.run(command, check=True)
 
     def run(self) -> None:
