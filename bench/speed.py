@@ -7,7 +7,7 @@ import numpy as np
 import solver_peers
 import stopping_peers
 from denoising_peers import anscombe_bm3d
-from feature_speed import features, start_up, ten_times, threads
+from feature_speed import features, files, histograms, start_up, ten_times, threads
 from kernel_speed import kernels
 from report import run, target
 from scenes import cells, experiment, gaussian, measured, picture, plant, scene, simulated
@@ -166,4 +166,6 @@ if __name__ == "__main__":
         start_up,
         kernels,
         features,
+        histograms,
+        files,
     )
