@@ -47,7 +47,9 @@ cdef struct Coefficients:  # for one iteration; see `make_schedule` in solvers/g
     double primal, dual, relaxation, momentum, data
 
 
-cdef struct Edges:  # the flows out of and into a run of pixels, along each axis
+# The flows out of and into a run of pixels, along each axis. A row function makes its own copy,
+# without which clang reloads the pointers for every pixel and does not vectorise the loop.
+cdef struct Edges:
     int dimensions
     const char* leaving[3]
     const char* entering[3]
@@ -76,9 +78,10 @@ cdef inline floating sum_outflow(const Edges* edges, Py_ssize_t i, floating _lik
 
 cdef vectorised add_divergence(
     floating* restrict out, const floating* restrict base, const floating* restrict steps,
-    floating scale, Edges edges, Py_ssize_t n,
+    floating scale, const Edges* given, Py_ssize_t n,
 ) noexcept nogil:
     """out = base + scale * steps * (divergence of the flows)."""
+    cdef Edges edges = given[0]
     cdef Py_ssize_t i
     for i in range(n):
         out[i] = base[i] + scale * steps[i] * sum_outflow(&edges, i, scale)
@@ -87,9 +90,10 @@ cdef vectorised add_divergence(
 cdef vectorised step_least_squares(
     floating* restrict image, floating* restrict x_bar, const floating* restrict data,
     const floating* restrict steps, floating weight, floating to_x_bar, floating to_image,
-    Edges edges, Py_ssize_t n,
+    const Edges* given, Py_ssize_t n,
 ) noexcept nogil:
     """Take the primal step for least squares, towards data + weight * steps * divergence."""
+    cdef Edges edges = given[0]
     cdef floating change
     cdef Py_ssize_t i
     for i in range(n):
@@ -167,12 +171,12 @@ cdef inline void update_pixels(
         steps = get_block(problem.step, start, scratch)
         edges = get_edges(problem, start, sizeof(floating))
         if problem.fista:
-            add_divergence(x_bar + start, image + start, steps, outflow_scale, edges, n)
+            add_divergence(x_bar + start, image + start, steps, outflow_scale, &edges, n)
         elif problem.data != NULL:
             step_least_squares(image + start, x_bar + start, <floating*>problem.data + start, steps,
-                               weight, to_x_bar, to_image, edges, n)
+                               weight, to_x_bar, to_image, &edges, n)
         else:
-            add_divergence(scratch, image + start, steps, outflow_scale, edges, n)
+            add_divergence(scratch, image + start, steps, outflow_scale, &edges, n)
             apply_prox(&term, start, n, scratch, image + start, steps, scale)
             extrapolate_image(image + start, x_bar + start, scratch, relaxation, n)
         start += n
