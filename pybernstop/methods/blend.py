@@ -9,6 +9,7 @@ import numpy as np
 from pybernstop._checks import Floats
 from pybernstop.methods.estimator import Choice, Estimator, Fit, fit_at_weight, tune_weight
 from pybernstop.methods.selection.folds import make_folds
+from pybernstop.model.likelihoods import TINY
 from pybernstop.model.observation import Model
 from pybernstop.solvers.iteration import Control
 
@@ -49,25 +50,20 @@ def fit_blend(
 def _fit_fractions(residuals: Floats) -> Floats:
     """The fractions, with a sum of 1, that minimise the held-out `residuals` of the candidates.
 
-    Residuals mix as the images do. For a change d from equal fractions, their sum of squares is
-    dᵀGd + 2·slopeᵀd plus a constant. A standard normal prior on d adds noise·d², which keeps the
-    fractions near equal where the held-out counts are too few to tell the candidates apart.
+    Residuals mix as the images do, so their sum of squares is a quadratic form in the fractions. A
+    standard normal prior keeps the fractions near equal where the held-out counts are too few to
+    tell the candidates apart.
     """
     from scipy.optimize import nnls
 
     count = len(residuals)
     common = residuals.mean(axis=0)  # mostly the held-out counts' noise
-    rows = residuals - common
-    gram = np.einsum("ik,jk", rows, rows)
-    slope = np.einsum("ik,k", rows, common)
-    equal = np.full(count, 1 / count)
-    if (scale := np.trace(gram)) == 0:
-        return equal
-    noise = np.einsum("ik,k", rows**2, common**2) / np.maximum(np.diag(gram), 1e-12 * scale)
-    curvature = (gram + np.diag(noise)) / scale
-    # A large constant in every entry of the matrix enforces Σd = 0.
-    root = np.linalg.cholesky(curvature + curvature.max() * (1e-9 * np.eye(count) + 1e3))
-    target = root.T @ equal - np.linalg.solve(root, slope / scale)
-    fractions = nnls(root.T, target, maxiter=100 * count)[0]
-    fractions[fractions < _NEGLIGIBLE] = 0
+    squares = (residuals - common) ** 2
+    noise = np.einsum("ik,k", squares, common**2) / (squares.sum(axis=1) + TINY)
+    centring = np.eye(count) - 1 / count
+    form = np.einsum("ik,jk", residuals, residuals) + centring * noise @ centring
+    root = np.linalg.cholesky(form / (form.max() or 1) + 1e-12 * np.eye(count))
+    # The minimiser of fᵀ·form·f + (Σf − 1)² is a multiple of the one under the constraint Σf = 1.
+    fractions = nnls(np.vstack([root.T, np.ones(count)]), np.eye(count + 1)[-1])[0]
+    fractions[fractions < _NEGLIGIBLE * fractions.sum()] = 0
     return np.asarray(fractions / fractions.sum())

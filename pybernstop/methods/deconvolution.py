@@ -14,7 +14,7 @@ from pybernstop._checks import Floats
 from pybernstop.methods.blend import choose_blend, fit_blend
 from pybernstop.methods.estimator import Choice, Estimator, Fit, fit_at_weight, tune_weight
 from pybernstop.methods.noisy import NoisySignal
-from pybernstop.methods.reweighted import REWEIGHTED_TV, reweighted
+from pybernstop.methods.reweighted import REWEIGHTED_TV, make_round
 from pybernstop.methods.selection.folds import Fold, make_folds
 from pybernstop.methods.sharpening import (
     STAR_RATIO,
@@ -53,7 +53,7 @@ _PRIOR_SPREAD = 0.25
 
 def choose_deconvolution(model: Model, rng: np.random.Generator, control: Control) -> Choice:
     """Which other image to mix with the learned prior's, and how much of it."""
-    if model.saturated is not None or not model.likelihood.counts.any():
+    if model.lower_bound is not None or not model.likelihood.counts.any():
         return _LEARNED_ALONE
     if len(model.operator.shape) == 1:
         data, _ = denoise_signal(model.likelihood, control.workers)
@@ -75,7 +75,7 @@ def choose_deconvolution(model: Model, rng: np.random.Generator, control: Contro
         # pixel, where TV would otherwise turn slopes into staircases.
         weight = 1.4 * (1 + float(data.counts.mean()) / 500) ** 0.25
         brief = Control(3e-3, 48, control.workers)
-        trial = solve(reweighted(data, operator, weight, image), brief, Solution(image)).image
+        trial = solve(make_round(data, operator, weight, image), brief, Solution(image)).image
         suits = _suits_tv(image - signal, signal)
     fraction = _fit_fraction(fold, image, trial, _MEAN_IF_SUITED if suits else _MEAN_OTHERWISE)
     if fraction < _LEAST_FRACTION:
@@ -93,9 +93,9 @@ def fit_deconvolution(model: Model, choice: Choice, control: Control) -> Fit:
         fit = fit_blend(_METHODS_1D, replace(model, likelihood=data), choice, control)
         learned = sharpen(data, signal, model.operator, control.workers)
         fit = fit._replace(image=fit.image + choice.mixture["learned"] * learned)
-    elif model.saturated is not None:
+    elif model.lower_bound is not None:
         fit = Fit(
-            _deconvolve_saturated(data, signal, model.saturated, model.operator, control.workers)
+            _deconvolve_saturated(data, signal, model.lower_bound, model.operator, control.workers)
         )
     else:
         fit = _sharpen_and_mix(replace(model, likelihood=data), signal, choice, control)
@@ -115,7 +115,7 @@ def _sharpen_and_mix(model: Model, signal: Floats, choice: Choice, control: Cont
     tv = Solution(image)
     # TV's edge weights come from the learned image or, if TV is the better one, from a rough solve.
     for each in [ROUGH.with_workers(control.workers)] * (fraction > 0.5) + [control]:
-        tv = solve(reweighted(data, operator, weight, tv.image), each, Solution(tv.image))
+        tv = solve(make_round(data, operator, weight, tv.image), each, Solution(tv.image))
     # TV dims faint points, so its image is scaled to the learned one's light in each neighbourhood.
     side = max(box_around(operator.psf, 5))
     other = tv.image * box_mean(image, side) / (box_mean(tv.image, side) + 1e-9 * data.typical)
@@ -134,8 +134,8 @@ def crop_to_brightest(model: Model) -> Model:
     sides = np.minimum(shape, _LARGEST_CROP[len(shape)])
     box = np.array(box_around(blur.psf, 2))
     importance = np.broadcast_to(model.importance, shape)
-    if model.saturated is not None:
-        importance = importance * ~maximum_filter(model.saturated > 0, box.tolist())
+    if model.lower_bound is not None:
+        importance = importance * ~maximum_filter(model.lower_bound > 0, box.tolist())
     brightness = uniform_filter(data.counts * importance, sides.tolist())
     middle = np.unravel_index(brightness.argmax(), shape)
     corner = np.clip(middle - sides // 2, 0, shape - sides)

@@ -13,8 +13,8 @@ from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
 from pybernstop.denoiser.posterior import posterior
 from pybernstop.methods.selection.folds import Fold, make_folds
-from pybernstop.methods.selection.splitting import adaptive
-from pybernstop.methods.selection.weights import search
+from pybernstop.methods.selection.splitting import has_stopping_rule
+from pybernstop.methods.selection.weights import search_weight
 from pybernstop.model.likelihoods import Likelihood
 from pybernstop.model.observation import Model
 from pybernstop.model.operators import Operator
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """An image in the model's units, and what is known of it."""
+    """An image in the model's units, with the solver's progress and whatever else was found."""
 
     image: Floats
     iterations: int = 0
@@ -106,7 +106,7 @@ def tune_weight(
 
     if known is not None or data.counts.sum() < _LEAST_COUNTS:
         return first, thread_map(lambda index: fit_fold(index, 1), range(len(folds)), workers)
-    factor, images = search(fit_fold, folds, workers)
+    factor, images = search_weight(fit_fold, folds, workers)
     return first * factor / folds[0].fraction ** estimator.growth, images
 
 
@@ -129,13 +129,14 @@ def fit_at_weight(estimator: Estimator, model: Model, weight: float, control: Co
 
 
 def _validation_folds(model: Model, rng: np.random.Generator, workers: int) -> list[Fold]:
-    """Folds of held-out counts or, for a line or image under a stopping rule, the posterior mean.
+    """The folds on which a weight is chosen. Their targets are usually held-out counts.
 
     Under a stopping rule only whole pixels could be held out, which would smooth thin lines away.
-    The estimate nearest to the posterior mean has the least expected error, whatever the rule.
+    So an unblurred line or image is then compared with the learned prior's posterior mean instead:
+    the estimate nearest to that has the least expected error, whatever the rule.
     """
     data, operator = model.likelihood, model.operator
-    if not (adaptive(data) and operator.direct and len(operator.shape) < 3):
+    if not (has_stopping_rule(data) and operator.direct and len(operator.shape) < 3):
         return make_folds(model, rng, workers=workers)
     scale = np.sqrt(model.importance * (data.sensitivity > 0))
     return [Fold(data, operator, posterior(data, workers).mean, scale, fraction=1.0)]

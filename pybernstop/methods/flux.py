@@ -22,9 +22,9 @@ def estimate_flux(
 ) -> Fit:
     """The flux and its variance, given binomial `data` and a function that estimates their p.
 
-    The pattern of an uneven `exposure` would be taken for part of the scene. So each pixel's
-    trials are scaled by its p over the p at the mean exposure, both from a rough flux. What is then
-    denoised is the probability at the mean exposure.
+    The pattern of an uneven `exposure` would be taken for part of the scene. So what is denoised
+    is the probability that each pixel would have at the mean exposure. Its trials are multiplied by
+    the ratio of its own probability to that one, which is computed from a rough flux.
     """
     seen = data.exposure > 0
     mean_exposure = float(exposure[seen].mean()) if seen.any() else 1.0
@@ -59,5 +59,5 @@ def linearise_in_flux(data: Likelihood, exposure: Floats, flux: Floats) -> Likel
 
 def _photons_per_trial(probability: Floats, variance: Floats, data: Likelihood) -> Floats:
     """−log(1 − probability), which is kept finite where every trial has a detection."""
-    least_miss = np.sqrt(variance) / 2 + 0.5 / (1 + data.exposure.sum())  # bounds 1 − probability
-    return np.asarray(-np.log1p(-np.clip(1 - least_miss, 0, probability)))
+    margin = np.sqrt(variance) / 2 + 0.5 / (1 + data.exposure.sum())  # the least 1 − probability
+    return np.asarray(-np.log1p(-np.clip(1 - margin, 0, probability)))

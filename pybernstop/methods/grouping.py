@@ -20,16 +20,17 @@ _BATCH = 2048  # reference patches in one task, whatever the number of threads
 
 
 class Pass(NamedTuple):
-    """The settings of one pass over an image; lines and volumes get patches of a like size."""
+    """The settings of one pass over an image. Lines and volumes get patches of as many pixels."""
 
-    side: int
+    side: int  # of a patch
     members: int  # patches in a group
     step: int  # between reference patches
     radius: int  # of the search, along the first axis of an image
-    noise: float  # multiplies the variance
+    variance_factor: float  # multiplies the noise variance
 
 
 def _haar(length: int) -> Floats:
+    """The matrix of the orthonormal Haar transform."""
     if length == 1:
         return np.ones((1, 1))
     sums, differences = np.kron(_haar(length // 2), [1, 1]), np.kron(np.eye(length // 2), [1, -1])
@@ -37,6 +38,7 @@ def _haar(length: int) -> Floats:
 
 
 def _with_transpose(basis: Floats, size: int) -> Floats:
+    """The `basis`, padded with zeros to this `size`, and its transpose."""
     padded = np.pad(basis, (0, size - len(basis)))
     return aligned(2 * size * size, np.float32, [padded, padded.T]).reshape(2, size, size)
 
@@ -59,7 +61,21 @@ def _flat_offsets(ranges: list[Any], shape: tuple[int, ...]) -> NDArray[np.intp]
 
 
 class Layout:
-    """Patches and search windows as offsets into a flat copy of an image with wide margins."""
+    """Patches and search windows as offsets into a flat copy of an image with wide margins.
+
+    Attributes
+    ----------
+    sides, starts
+        Along each axis: the side of a patch, and the number of places where one can start.
+    references
+        The first pixel of each patch for which a group is sought.
+    offsets
+        From the first pixel of a patch to each of its pixels.
+    runs
+        From a reference to each run of `WINDOW_RUN` neighbouring candidates in its search window.
+    order
+        Each candidate's rank by its distance from the reference. It breaks ties.
+    """
 
     def __init__(self, shape: tuple[int, ...], settings: Pass):
         side = min(round(settings.side ** (2 / len(shape))), PATCH_LINE)
@@ -93,8 +109,8 @@ class Layout:
         framed[self.inside][tuple(slice(length) for length in values.shape)] = values
         return framed.ravel()
 
-    def over_patches(self, flat: Floats, taper: Floats, workers: int, *, spread: bool) -> Floats:
-        """The tapered mean of the patch at each start or, to `spread`, of those that cover it."""
+    def average_patches(self, flat: Floats, taper: Floats, workers: int, *, spread: bool) -> Floats:
+        """The tapered mean over the patch that starts at each pixel. `spread` is its adjoint."""
         blur = Convolution(taper, self.shape, "zero", "separable", workers)
         centre = int(_flat_offsets([[side // 2] for side in self.sides], self.shape)[0])
         if spread:
@@ -116,9 +132,13 @@ def collaborate(
     """
     layout = Layout(noisy.shape, settings)
     offsets, members, side = layout.offsets, settings.members, layout.sides[-1]
+    # This is added to the distances, so that no patch that leaves the image is matched.
     excluded, guide = layout.flat(np.zeros(layout.starts), math.inf), layout.flat(guide)
-    box, variance = np.full(layout.sides, 1 / offsets.size), layout.flat(settings.noise * variance)
-    variance = layout.over_patches(variance, box, workers, spread=False)
+    box, variance = (
+        np.full(layout.sides, 1 / offsets.size),
+        layout.flat(settings.variance_factor * variance),
+    )
+    variance = layout.average_patches(variance, box, workers, spread=False)
     noisy, pilot = layout.flat(noisy), None if pilot is None else layout.flat(pilot)
     taper = outer(np.kaiser(length, 2.0) for length in layout.sides)
     taper /= taper.sum()
@@ -126,7 +146,7 @@ def collaborate(
     window[:, :side] = taper.reshape(-1, side)
     lines = np.ascontiguousarray(offsets[::side])
 
-    def run(references: NDArray[np.intp]) -> tuple[slice, Floats]:
+    def filter_batch(references: NDArray[np.intp]) -> tuple[slice, Floats]:
         last = references[-1] + layout.runs[-1] + WINDOW_RUN + offsets[-1]
         span = slice(references[0] + layout.runs[0], last + PATCH_LINE)
         own = references - span.start
@@ -146,9 +166,9 @@ def collaborate(
 
     sums = np.zeros((2, guide.size), np.float32)
     batches = np.array_split(layout.references, 2 * -(-layout.references.size // (2 * _BATCH)))
-    for span, part in thread_map(run, [batch for batch in batches if batch.size], workers):
+    for span, part in thread_map(filter_batch, [batch for batch in batches if batch.size], workers):
         sums[:, span] += part
-    weights = layout.over_patches(sums[1], taper, workers, spread=True).reshape(layout.shape)
+    weights = layout.average_patches(sums[1], taper, workers, spread=True).reshape(layout.shape)
     return np.asarray(
         np.divide(sums[0].reshape(layout.shape)[layout.inside], weights[layout.inside], dtype=float)
     )

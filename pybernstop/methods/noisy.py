@@ -11,7 +11,7 @@ from pybernstop._checks import Floats
 from pybernstop.methods.penalised import quick_image
 from pybernstop.methods.selection.weights import best_factor
 from pybernstop.model.likelihoods import Likelihood
-from pybernstop.model.smoothing import blur_risk, box_mean, mean_where_seen, supported
+from pybernstop.model.smoothing import blur_risk, box_mean, effective_exposure, mean_where_seen
 from pybernstop.solvers import denoising
 from pybernstop.solvers.grid import Grid
 from pybernstop.solvers.iteration import ROUGH
@@ -35,13 +35,8 @@ class NoisySignal:
             self._usual = replace(likelihood, exposure=_usual_exposure(likelihood, guess, workers))
             self.values = self.values_around(guess)
 
-    @property
-    def sensitivity(self) -> Floats:
-        """The sensitivity with m̄ for the trials."""
-        return self._usual.sensitivity
-
     def values_around(self, guess: Floats) -> Floats:
-        """The values for a better `guess`."""
+        """The values with this `guess` as g."""
         if self._even:
             return self.values
         data, level = self.likelihood, self._add_floor(guess)
@@ -50,24 +45,24 @@ class NoisySignal:
         return guess + gradient * self.variance(guess)
 
     def variance(self, signal: Floats) -> Floats:
-        return self._usual.unit_variance(self._add_floor(signal)) / self.sensitivity
+        """The variance of the values, if this is the true `signal`."""
+        return self._usual.unit_variance(self._add_floor(signal)) / self._usual.sensitivity
 
     def _add_floor(self, signal: Floats) -> Floats:
         return (np.clip(signal, 0, self.likelihood.upper) + 0.02 * self.likelihood.typical) / 1.02
 
     def best_width(self) -> float:
-        """The width of the plain blur that would leave the least error."""
-        variance = (
-            self.variance(box_mean(self.values, 3)) * self.likelihood.sensitivity / self.sensitivity
-        )
+        """The σ of the Gaussian blur that would leave the least error."""
+        variance = self.variance(box_mean(self.values, 3))
+        variance *= self.likelihood.sensitivity / self._usual.sensitivity
         return best_factor(blur_risk(self.values, float(variance.mean())))
 
 
 def _usual_exposure(likelihood: Likelihood, guess: Floats, workers: int) -> Floats:
-    """The exposure, smoothed wherever it varies no more than stopping on counts could make it."""
+    """m̄: the exposure without the scatter that a stopping rule causes, but with its edges."""
     own = likelihood.exposure
     filled = np.where(own > 0, own, mean_where_seen(own, 5))
-    filled = supported(filled, guess + 0.02 * likelihood.typical)
+    filled = effective_exposure(filled, guess + 0.02 * likelihood.typical)
     # Stopping on k counts leaves a relative scatter of about 1/√k; planned trials have far less.
     logs, weights = np.log(filled), np.sqrt(np.maximum(box_mean(likelihood.counts, 3), 0.5))
     scatter = math.sqrt(np.mean(np.minimum((weights * (logs - box_mean(logs, 3))) ** 2, 4)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -24,28 +23,6 @@ from pybernstop.solvers.wavelets import WaveletBasis
 MakeProblem: TypeAlias = Callable[[Likelihood, Operator, float], Problem]
 
 
-def _minimise(
-    make: MakeProblem,
-    data: Likelihood,
-    operator: Operator,
-    weight: float,
-    control: Control,
-    start: Solution | None,
-) -> Solution:
-    return solve(make(data, operator, weight), control, start)
-
-
-def _objective(
-    make: MakeProblem,
-    data: Likelihood,
-    operator: Operator,
-    weight: float,
-    image: Floats,
-    workers: int,
-) -> float:
-    return replace(make(data, operator, weight), workers=workers).objective(image.reshape(-1))
-
-
 def _first_weight(data: Likelihood, operator: Operator) -> float:
     """A useful weight is about the standard deviation of the likelihood's gradient."""
     variance = data.unit_variance(np.array(data.typical))
@@ -53,8 +30,21 @@ def _first_weight(data: Likelihood, operator: Operator) -> float:
 
 
 def _make_estimator(name: str, make: MakeProblem) -> Estimator:
-    estimate, objective = partial(_minimise, make), partial(_objective, make)
-    return Estimator(name, estimate, _first_weight, objective=objective, degree=1, growth=0.5)
+    """The estimator that solves the problem from `make` for each weight."""
+
+    def objective(
+        data: Likelihood, operator: Operator, weight: float, image: Floats, workers: int
+    ) -> float:
+        return replace(make(data, operator, weight), workers=workers).objective(image.reshape(-1))
+
+    return Estimator(
+        name,
+        lambda data, operator, weight, *rest: solve(make(data, operator, weight), *rest),
+        _first_weight,
+        objective=objective,
+        degree=1,
+        growth=0.5,
+    )
 
 
 def _tv_problem(data: Likelihood, operator: Operator, weight: float) -> Problem:
@@ -92,12 +82,11 @@ def _log_tv_objective(
 
 TV = replace(_make_estimator("tv", _tv_problem), first_weight=_first_tv_weight)
 SPARSE = _make_estimator("l1", _l1_problem)
-LOG_TV = Estimator(
-    "log-tv",
-    partial(_minimise, _log_tv_problem),
-    _first_log_tv_weight,
+LOG_TV = replace(
+    _make_estimator("log-tv", _log_tv_problem),
+    first_weight=_first_log_tv_weight,
     objective=_log_tv_objective,
-    growth=0.5,
+    degree=0,
 )
 
 
@@ -119,7 +108,7 @@ def wavelet_estimator(wavelet: str) -> Estimator:
     ) -> Solution:
         if operator.averages and data.counts.any() and not data.exposure.all():
             data = _fill_holes(data, control.workers)
-        return _minimise(make, data, operator, weight, control, start)
+        return solve(make(data, operator, weight), control, start)
 
     return replace(_make_estimator("wavelet", make), estimate=estimate)
 

@@ -11,7 +11,7 @@ from pybernstop._checks import Floats
 from pybernstop.methods.estimator import Estimator
 from pybernstop.model.likelihoods import LeastSquares, Likelihood
 from pybernstop.model.operators import Operator
-from pybernstop.model.smoothing import back_project, box_mean, supported
+from pybernstop.model.smoothing import back_project, box_mean, effective_exposure
 from pybernstop.solvers.iteration import ROUGH, Control, Solution
 from pybernstop.solvers.penalties import TotalVariation
 from pybernstop.solvers.problem import Problem
@@ -22,9 +22,8 @@ _JUMP = 1.2  # a jump of this many standard deviations halves an edge's weight
 _MAGNIFIED = 2.0  # under an operator, a jump must be this much larger to count as an edge
 _FLOOR = 0.1  # of the mean level: the noise is taken to be at least that of this much signal
 
-
-# A data term and, along each axis, the weight and the noise σ of each edge.
-_Round: TypeAlias = tuple[Likelihood, list[Floats], list[Floats]]
+# A data term and, along each axis, the weight and the noise σ of each edge between two pixels.
+_Terms: TypeAlias = tuple[Likelihood, list[Floats], list[Floats]]
 
 
 def _estimate(
@@ -39,14 +38,13 @@ def _estimate(
     σ is the noise of a pixel there, so one weight, near 1, suits dark and bright parts alike, and
     a jump well above the noise goes almost unpenalised.
     """
-
     if not likelihood.counts.any():
         return Solution(np.zeros(operator.shape))
     early = replace(control, tol=max(control.tol, ROUGH.tol), report=None)
     image, iterations = None, 0
-    for later in range(ROUNDS - 1, -1, -1):
-        problem = reweighted(likelihood, operator, weight, image)
-        start = solve(problem, early if later else control, start)
+    for rounds_left in range(ROUNDS - 1, -1, -1):
+        problem = make_round(likelihood, operator, weight, image)
+        start = solve(problem, early if rounds_left else control, start)
         image, iterations = start.image, iterations + start.iterations
     assert start is not None
     return start._replace(iterations=iterations)
@@ -55,7 +53,7 @@ def _estimate(
 REWEIGHTED_TV = Estimator("reweighted-tv", _estimate, lambda data, operator: 0.8)
 
 
-def reweighted(
+def make_round(
     likelihood: Likelihood, operator: Operator, weight: float, image: Floats | None
 ) -> Problem:
     """One round's problem, with lower weights where an earlier `image` jumps."""
@@ -77,34 +75,36 @@ def _average_onto_edges(values: Floats) -> list[Floats]:
     return [(values[*lead, 1:] + values[*lead, :-1]) / 2 for lead in leads]
 
 
-def _weigh_direct(data: Likelihood, image: Floats | None) -> _Round:
+def _weigh_direct(data: Likelihood, image: Floats | None) -> _Terms:
     """Least squares, as for "log-tv", with each edge weighted by the noise of its counts.
 
-    Its gradient, unlike the likelihood's, does not shrink as the estimate rises. So it keeps the
+    Unlike the likelihood, it weights the counts without regard to the estimate. So it keeps the
     flux, and needs no good first guess.
     """
     if image is None:
-        surplus, gain = box_mean(data.counts - data.baseline, 3), box_mean(data.sensitivity, 3)
-        image = np.clip(surplus / np.maximum(gain, 1e-3 * data.sensitivity.mean()), 0, data.upper)
+        net_counts, gain = box_mean(data.counts - data.baseline, 3), box_mean(data.sensitivity, 3)
+        image = np.clip(
+            net_counts / np.maximum(gain, 1e-3 * data.sensitivity.mean()), 0, data.upper
+        )
         exposure: Floats = np.maximum(box_mean(data.exposure, 3), 0)
     else:
-        exposure = supported(data.exposure, _add_floor(image, data))
+        exposure = effective_exposure(data.exposure, _add_floor(image, data))
     usual, level = replace(data, exposure=exposure), _add_floor(image, data)
     floor = _FLOOR * float(np.mean(data.sensitivity * data.unit_variance(np.array(data.typical))))
     weights = [
         np.sqrt(v + floor)
         for v in _average_onto_edges(usual.sensitivity * usual.unit_variance(image))
     ]
-    units = usual.unit_variance(level)
-    term = LeastSquares.like(data).only(units / data.unit_variance(level))
+    unit_variance = usual.unit_variance(level)
+    term = LeastSquares.like(data).only(unit_variance / data.unit_variance(level))
     return (
         term,
         weights,
-        [u / w for u, w in zip(_average_onto_edges(units), weights, strict=True)],
+        [u / w for u, w in zip(_average_onto_edges(unit_variance), weights, strict=True)],
     )
 
 
-def _weigh_indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Round:
+def _weigh_indirect(data: Likelihood, operator: Operator, image: Floats | None) -> _Terms:
     """The likelihood itself, with each edge weighted by the noise of its gradient."""
     image = back_project(data, operator) if image is None else image
     if operator.averages:
@@ -118,9 +118,9 @@ def _weigh_indirect(data: Likelihood, operator: Operator, image: Floats | None) 
         )
     least = 0.01 * np.median(information[information > 1e-9 * information.max()])
     noises = _average_onto_edges(np.maximum(information, least) ** -0.5)
-    spread = operator.noise_gain * np.sqrt(information.size / data.counts.size)
+    noise_gain = operator.noise_gain * np.sqrt(information.size / data.counts.size)
     # Inverting the operator magnifies the noise, and with it the jump that counts as an edge.
-    return (data, [spread / n for n in noises], [_MAGNIFIED / spread * n for n in noises])
+    return (data, [noise_gain / n for n in noises], [_MAGNIFIED / noise_gain * n for n in noises])
 
 
 def _add_floor(level: Floats, data: Likelihood) -> Floats:

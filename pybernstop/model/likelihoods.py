@@ -26,8 +26,9 @@ TINY = 1e-300
 class Likelihood(ABC):
     """Counts of mean μ = sensitivity·z + baseline and variance μ·(1 + curvature·μ/sensitivity).
 
-    `counts` and `exposure` share one shape. The signal z lies between 0 and `upper`. The negative
-    log-likelihood is a sum over pixels, which is convex at infinite dispersion.
+    For Poisson counts the sensitivity is the exposure, the baseline is the background, and the
+    curvature is 0. `counts` and `exposure` share one shape. The signal z lies between 0 and
+    `upper`. The "term" is the negative log-likelihood, which is convex at infinite dispersion.
     """
 
     counts: Floats
@@ -51,7 +52,7 @@ class Likelihood(ABC):
 
     @property
     def curvature(self) -> float | Floats:
-        """Negative for counts that vary less than Poisson counts do, and positive for more."""
+        """The variance's quadratic coefficient: negative for binomial counts, 0 for Poisson's."""
         return 0.0
 
     @property
@@ -65,8 +66,8 @@ class Likelihood(ABC):
     def typical(self) -> float:
         """About the signal's mean, but strictly between 0 and `upper` whatever the counts."""
         total = float(self.counts.sum())
-        surplus = max(total - float(np.sum(self.baseline)), math.sqrt(abs(total)), 1.0)
-        return min(surplus / float(self.sensitivity.sum()), 0.9 * self.upper)
+        net_counts = max(total - float(np.sum(self.baseline)), math.sqrt(abs(total)), 1.0)
+        return min(net_counts / float(self.sensitivity.sum()), 0.9 * self.upper)
 
     def mean(self, signal: Floats) -> Floats:
         mean = self.sensitivity * signal
@@ -103,7 +104,7 @@ class Likelihood(ABC):
     @property
     @abstractmethod
     def perfect_fit(self) -> float:
-        """Its value if the means equalled the counts."""
+        """The term's value if the means equalled the counts."""
 
     @abstractmethod
     def value(self, signal: Floats) -> float: ...
@@ -116,7 +117,7 @@ class Likelihood(ABC):
         """The z that minimises the (convex) term plus linear·z; it may lie outside [0, upper]."""
 
     def misfit(self, signal: Floats) -> float:
-        """Its value less that of a perfect fit, which is half the deviance."""
+        """The term's value less that of a perfect fit, which is half the deviance."""
         return self.value(signal) - self.perfect_fit
 
     @property
@@ -187,7 +188,7 @@ class Binomial(Likelihood):
 
     def minimiser(self, linear: Floats) -> Floats:
         # With s = linear/(1 − background), the detection probability d solves
-        # s·d² − (s + m)·d + k = 0. Every check of the gap comes here, so arrays are reused.
+        # s·d² − (s + m)·d + k = 0. This runs at every test of convergence, so arrays are reused.
         slope = linear / (1 - self.background)
         middle, root = slope + self.exposure, slope * self.counts
         root *= -4

@@ -16,9 +16,9 @@ from pybernstop.model.counting import remove_negatives, round_keeping_sums
 from pybernstop.model.likelihoods import Binomial, Likelihood, NegativeBinomial
 from pybernstop.model.operators import Operator
 
-# Every method expects white noise, and takes smooth noise for part of the scene. So the variance is
-# raised by this power of the correlation, where 1 would match the lowest frequencies (empirical).
-_CORRELATION_POWER = 1.5
+# Every method assumes white noise, and would keep correlated noise as part of the scene. So the
+# variance is raised by this power of the correlation; 1 would match the lowest frequencies.
+_CORRELATION_POWER = 1.5  # empirical
 _BLOCK = 8  # pixels a side; values below the floor lower it only if such a block's mean is below it
 
 
@@ -27,8 +27,9 @@ class Model:
     """One signal's data, scaled for the solvers: the user's image is `floor` + `unit` · theirs.
 
     In an excerpt, `importance` is how many of the signal's pixels each of its own stands for.
-    Under a blur, saturated pixels have no exposure, and `saturated` is the least that the signal
-    can be there, and 0 elsewhere. Without a blur they are kept, as no other pixel measures them.
+    The `floor` is the image's level without any light, such as a camera's offset. Under a blur,
+    saturated pixels have no exposure; `lower_bound` is the least that the signal can be there, and
+    0 elsewhere. Without a blur they are kept, as no other pixel measures them.
     """
 
     likelihood: Likelihood
@@ -36,7 +37,7 @@ class Model:
     unit: float = 1.0
     importance: float | Floats = 1.0
     floor: float | Floats = 0.0
-    saturated: Floats | None = None
+    lower_bound: Floats | None = None
 
 
 def observe(
@@ -64,14 +65,14 @@ def observe(
             floor = _find_floor(counts, exposure, background, gain, offset, read)
         # The background and the floor are subtracted. Counts with the same variance as they and the
         # read noise have are added in their place, and become the model's background.
-        known = background + exposure * floor
-        stray = np.maximum(known - offset + read**2 / gain, 0)
-        counts += stray - known
+        subtracted = background + exposure * floor
+        added = np.maximum(subtracted - offset + read**2 / gain, 0)
+        counts += added - subtracted
         counts *= (pixels.exposure > 0) / gain
         counts = remove_negatives(counts)
         if rounded and counts.min() < counts.max():
             counts = round_keeping_sums(counts)
-        exposure, background = exposure / gain, _compact(np.asarray(stray / gain))
+        exposure, background = exposure / gain, _compact(np.asarray(added / gain))
     longest = 1.0 if binomial else float(np.max(exposure)) or 1.0
     exposure = np.broadcast_to(exposure / longest, counts.shape)
     likelihood = (Binomial if binomial else NegativeBinomial)(
@@ -83,7 +84,7 @@ def observe(
     if not operator.direct and pixels.saturated.any():
         least = likelihood.pointwise() * pixels.saturated
         likelihood = likelihood.only(~pixels.saturated)
-    return Model(likelihood, operator, operator.scale / longest, floor=floor, saturated=least)
+    return Model(likelihood, operator, operator.scale / longest, floor=floor, lower_bound=least)
 
 
 def _find_floor(

@@ -18,7 +18,7 @@ class Operator(ABC):
     """A linear map that keeps the precision of its argument, and never changes that argument."""
 
     shape: tuple[int, ...]  # of the image
-    averages = True  # whether the signal is in the image's units, so that its bounds are too
+    averages = True  # whether the signal is a local mean of the image, and so has the same units
     direct = False  # whether the signal is the image itself
     psf: Floats | None = None  # if it is a convolution
     scale = 1.0  # what the user's operator was multiplied by
@@ -30,7 +30,7 @@ class Operator(ABC):
     def adjoint(self, values: Floats) -> Floats: ...
 
     def row_filters(self, dtype: np.dtype[Any]) -> tuple[object, ...]:
-        """Tables of itself and its adjoint, if the TV kernel can apply them row by row."""
+        """The filters of the map and its adjoint, if the TV kernel can apply them row by row."""
         return ()
 
     @cached_property
@@ -72,7 +72,6 @@ class Matrix(Operator):
     ):
         self.shape, self._counts_shape, self.scale = shape, counts_shape, scale
         self._matrix = matrix
-        self._single: Any = None
 
     @classmethod
     def normalised(
@@ -104,10 +103,13 @@ class Matrix(Operator):
             return np.asarray(self.scale * np.real(product), values.dtype)
         if values.dtype == np.float64:
             return np.asarray(self.scale * ((matrix.T if adjoint else matrix) @ flat))
-        if self._single is None:
-            single = (matrix * self.scale).astype(np.float32)
-            self._single = single, single.T
-        return np.asarray(self._single[adjoint] @ flat)
+        return np.asarray(self._single_precision[adjoint] @ flat)
+
+    @cached_property
+    def _single_precision(self) -> tuple[Any, Any]:
+        """The scaled matrix and its transpose."""
+        matrix = (self._matrix * self.scale).astype(np.float32)
+        return matrix, matrix.T
 
 
 class Padded(Operator):

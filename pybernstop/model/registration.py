@@ -92,7 +92,7 @@ def find_shift(
 
 
 def is_clear(shift: Floats, variance: Floats) -> bool:
-    """Whether a shift is significant: over `_CLEAR` standard errors from zero."""
+    """Whether a shift is significantly different from zero."""
     return bool(np.sum(shift**2 / variance) > _CLEAR**2)
 
 

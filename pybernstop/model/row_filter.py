@@ -15,11 +15,11 @@ from pybernstop.model.arrays import aligned
 
 
 class RowFilter(NamedTuple):
-    """The fields of the kernel's struct, as flat arrays. Rows read at most `margin` rows away."""
+    """The fields of the kernel's struct, which ``src/row_filter.pxd`` describes."""
 
     rows: int
     width: int
-    margin: int
+    margin: int  # no row reads from further away than this many rows
     lead: int
     starts: Integers
     offsets: Integers
@@ -49,7 +49,7 @@ def row_filter(
     dtype: np.dtype[Any],
     adjoint: bool,
 ) -> RowFilter:
-    """Convolution with Σ_t mixes[t] ⊗ taps[t], where `taps` run along the last axis."""
+    """Convolution with Σ_t mixes[t] ⊗ taps[t]: `mixes` act across rows, and `taps` along them."""
     *leading, width = shape
     rows, (terms, length) = math.prod(leading), taps.shape
 
@@ -70,7 +70,7 @@ def row_filter(
     starts = np.searchsorted(keys[order], np.arange(rows * terms + 1))
     weights = np.broadcast_to(mixes[mixes != 0], kept.shape)[kept][order]
 
-    # Along a row the kernel pads with zeros, so each tap that reads a mirrored pixel is an extra.
+    # Along a row the kernel pads with zeros, so taps that read mirrored pixels are listed apart.
     lead, shifts = (length - 1) // 2, np.arange(length)
     near_ends = np.union1d(shifts[:width], width - 1 - shifts[:width])
     output, tap = np.meshgrid(near_ends, shifts)

@@ -44,7 +44,7 @@ def neighbours(ndim: int) -> Booleans:
     return np.asarray(np.arange(3**ndim).reshape((3,) * ndim) != 3**ndim // 2)
 
 
-def supported(exposure: Floats, signal: Floats) -> Floats:
+def effective_exposure(exposure: Floats, signal: Floats) -> Floats:
     """`exposure`, raised where a pixel has both less of it and fewer counts than its neighbours.
 
     Smoothing estimates such a pixel mostly from its neighbours, so their exposure sets its error.
@@ -54,7 +54,7 @@ def supported(exposure: Floats, signal: Floats) -> Floats:
     return np.maximum(exposure, 0.8 * around)
 
 
-def filtered(values: Floats, response: Floats) -> Floats:
+def filter_cosines(values: Floats, response: Floats) -> Floats:
     """`values`, reflected at their edges, with each cosine multiplied by its `response`."""
     from scipy.fft import dctn, idctn
 
@@ -62,13 +62,14 @@ def filtered(values: Floats, response: Floats) -> Floats:
 
 
 def _gaussian(shape: tuple[int, ...], width: float) -> Floats:
-    bends = (np.cos(np.pi / length * np.arange(length)) - 1 for length in shape)
-    return outer(np.exp(width**2 * bend) for bend in bends)
+    """The transfer function of a discrete Gaussian, for each cosine."""
+    exponents = (np.cos(np.pi / length * np.arange(length)) - 1 for length in shape)
+    return outer(np.exp(width**2 * exponent) for exponent in exponents)
 
 
 def blurred(values: Floats, width: float) -> Floats:
     """A discrete Gaussian blur of standard deviation `width`, at one cost for any width."""
-    return filtered(values, _gaussian(values.shape, width))
+    return filter_cosines(values, _gaussian(values.shape, width))
 
 
 def blur_risk(values: Floats, variance: float) -> Callable[[float], float]:
@@ -85,19 +86,19 @@ def blur_risk(values: Floats, variance: float) -> Callable[[float], float]:
 
 
 def back_project(likelihood: Likelihood, operator: Operator, workers: int = 1) -> Floats:
-    """For each pixel, the level that explains the counts to which it contributes or lies near."""
-    surplus, gain, level = likelihood.counts, likelihood.sensitivity, likelihood.pooled()
+    """A first image: net counts over sensitivity, each pooled by the adjoint or over a box."""
+    net_counts, gain, level = likelihood.counts, likelihood.sensitivity, likelihood.pooled()
     if np.ndim(likelihood.baseline):
-        surplus = surplus - likelihood.baseline
+        net_counts = net_counts - likelihood.baseline
     if np.ndim(operator.row_sums):
         gain = gain * operator.row_sums
     pool = partial(box_mean, width=5, workers=workers) if operator.direct else operator.adjoint
-    surplus, gain = pool(surplus).reshape(-1), pool(gain).reshape(-1)
+    net_counts, gain = pool(net_counts).reshape(-1), pool(gain).reshape(-1)
     # A little of the overall level fills the holes, and keeps every mean count positive.
     prior = 0.01 * gain.mean()
 
     def guess(block: slice) -> Floats:
-        pooled = (np.maximum(surplus[block], 0) + prior * level) / (gain[block] + prior)
+        pooled = (np.maximum(net_counts[block], 0) + prior * level) / (gain[block] + prior)
         return np.asarray(np.minimum(pooled, likelihood.upper))
 
     return from_blocks(guess, gain.size, np.float64, workers).reshape(operator.shape)

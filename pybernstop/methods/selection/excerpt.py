@@ -1,8 +1,8 @@
 """A sample of tiles from a large signal, on which its settings are chosen.
 
-Tiles are drawn by priority sampling [1], in proportion to their squared
-counts, so a small object on a wide dark field is not missed. Priorities depend on a tile's place
-and counts alone: the pieces of a mosaic can be sampled apart, and give the same excerpt.
+Tiles are drawn by priority sampling [1], in proportion to their squared counts, so a small object
+on a wide dark field is not missed. Priorities depend on a tile's place and counts alone, so the
+pieces of a mosaic can be sampled separately, and give the same excerpt.
 
 [1] Duffield, Lund and Thorup (2007), J. ACM 54(6), 32. doi:10.1145/1314690.1314696
 """
@@ -23,13 +23,18 @@ _SIDES = {1: (8192,), 2: (128, 128), 3: (32, 64, 64)}
 
 
 class Tile(NamedTuple):
+    """A part of the signal. Its priority is its power over a uniform random number."""
+
     priority: float
-    size: float  # the sum of its squared counts
+    power: float  # the sum of its squared counts
     pixels: Pixels
 
 
 class Sampler:
-    """Draws from signals of one `shape`, blurred by a PSF of `psf_shape`."""
+    """Draws `count` tiles from signals of one `shape`, blurred by a PSF of `psf_shape`.
+
+    An excerpt is `needed` only if it is much smaller than the signal.
+    """
 
     def __init__(self, shape: tuple[int, ...], psf_shape: tuple[int, ...] | None):
         blur = psf_shape or (1,) * len(shape)
@@ -43,7 +48,10 @@ class Sampler:
         self.needed = math.prod(shape) > least_ratio * self.count * math.prod(self.sides)
 
     def draw(self, pixels: Pixels, origin: tuple[int, ...]) -> list[Tile]:
-        """The tiles of highest priority in a piece that starts at `origin`. The last overlap."""
+        """The tiles of highest priority in a piece of the signal that starts at `origin`.
+
+        The last tile along each axis is moved back to fit, so it overlaps the one before.
+        """
         starts = [
             np.minimum(np.arange(0, length, side), length - side).tolist()
             for length, side in zip(pixels.counts.shape, self.sides, strict=True)
@@ -53,9 +61,9 @@ class Sampler:
             corner = [start[i] for start, i in zip(starts, index, strict=True)]
             window = tuple(slice(a, a + side) for a, side in zip(corner, self.sides, strict=True))
             part = pixels.part(window)
-            size = float(np.square(part.counts, dtype=float).sum()) + 1e-3
+            power = float(np.square(part.counts, dtype=float).sum()) + 1e-3
             chance = np.random.default_rng(np.add(origin, corner)).random()
-            tiles.append(Tile(size / (1 - chance), size, part))
+            tiles.append(Tile(power / (1 - chance), power, part))
         return [t._replace(pixels=Pixels(*map(np.array, t.pixels))) for t in self.best(tiles)]
 
     def best(self, tiles: Iterable[Tile]) -> list[Tile]:
@@ -70,8 +78,8 @@ class Sampler:
             m * (s < n) for m, s, n in zip(self.margins, self.sides, self.shape, strict=True)
         ]
         inner[tuple(slice(m, side - m) for m, side in zip(margins, self.sides, strict=True))] = 1
-        # Join them along the last axis that was cut, so that unlike places do not follow in time.
+        # Join them along the last axis that was cut, so that distant places do not become frames.
         axis = int(np.flatnonzero(np.less(self.sides, self.shape))[-1])
-        importance = [inner * max(1, threshold.priority / tile.size) for tile in kept]
+        importance = [inner * max(1, threshold.priority / tile.power) for tile in kept]
         columns = zip(*(tile.pixels for tile in kept), strict=True)
         return Pixels(*(np.concatenate(c, axis) for c in columns)), np.concatenate(importance, axis)

@@ -14,7 +14,7 @@ from pybernstop.model.arrays import dot
 from pybernstop.model.likelihoods import TINY, Likelihood
 from pybernstop.model.observation import Model
 from pybernstop.model.operators import Operator
-from pybernstop.model.smoothing import filtered, mean_where_seen
+from pybernstop.model.smoothing import filter_cosines, mean_where_seen
 
 _LEAST_POWER = 0.1  # detail that keeps less of its power under the blur is not fully restored
 _ENOUGH_PIXELS = 70_000  # so many held-out pixels choose a weight to a few hundredths of a dB
@@ -38,14 +38,14 @@ class Fold:
         operator = self.operator
         residual = self.scale * (operator.forward(image) - self.target)
         if operator.psf is not None:  # a blur hides the errors in fine detail
-            return filtered(residual, self._sharpening)
+            return filter_cosines(residual, self._inverse_filter)
         if not operator.averages:  # sums of many pixels magnify an error in the overall level
             level = self.scale * operator.row_sums
             residual -= 0.9 * dot(residual, level) / max(dot(level, level), TINY) * level
         return residual
 
     @cached_property
-    def _sharpening(self) -> Floats:
+    def _inverse_filter(self) -> Floats:
         """1/√(t + `_LEAST_POWER`), where the blur keeps a fraction t of a cosine's power."""
         spectrum = np.asarray(self.operator.psf, np.complex64)
         for length, width in zip(self.operator.shape, spectrum.shape, strict=True):
@@ -57,7 +57,7 @@ class Fold:
 def make_folds(
     model: Model, rng: np.random.Generator, most: int = PARTS, workers: int = 1
 ) -> list[Fold]:
-    """As many folds as the size of the data calls for, and at `most` so many.
+    """Up to `most` folds. The more pixels and counts there are, the fewer are needed.
 
     With k counts held out in m trials, the loss is Σ m·(z − k/m)²/m̄, where m̄ is the mean of the
     trials around. It is least at the true signal under any stopping rule, since E[k − m·z] = 0.

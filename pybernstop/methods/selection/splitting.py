@@ -18,8 +18,8 @@ PARTS = 5  # a fifth is held out
 _STREAM = 90_000  # the most pixels that share one random generator
 
 
-def adaptive(data: Likelihood) -> bool:
-    """Whether the trials vary by so much that the counts may have decided them."""
+def has_stopping_rule(data: Likelihood) -> bool:
+    """Whether the numbers of trials vary by so much that a stopping rule may have set them."""
     most = data.exposure.max()
     return data.binomial and bool(np.any((data.exposure > 0) & (data.exposure < 0.9 * most)))
 
@@ -27,12 +27,12 @@ def adaptive(data: Likelihood) -> bool:
 def splits(
     data: Likelihood, rng: np.random.Generator, workers: int = 1
 ) -> Iterator[tuple[Likelihood, Likelihood]]:
-    """Pairs of training and held-out data. Each holds out another of the `PARTS`."""
-    if adaptive(data):
+    """Pairs of training and held-out data, with each of the `PARTS` held out in turn."""
+    if has_stopping_rule(data):
         # Under a stopping rule a pixel's pulses are not independent, so hold out whole pixels.
-        owner = rng.integers(PARTS, size=data.counts.shape)
+        part_of_pixel = rng.integers(PARTS, size=data.counts.shape)
         for part in range(PARTS):
-            yield data.only(owner != part), data.only(owner == part)
+            yield data.only(part_of_pixel != part), data.only(part_of_pixel == part)
     elif data.binomial:
         thinned = (_thin(n, rng, workers) for n in (data.counts, data.exposure - data.counts))
         for hits, misses in zip(*thinned, strict=True):
