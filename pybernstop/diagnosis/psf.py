@@ -9,32 +9,34 @@ The floor of a PSF is a uniform level under it, such as the camera's offset in t
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop.diagnosis.beads import centre_bead
 from pybernstop.methods.deconvolution import crop_to_brightest
+from pybernstop.methods.selection.folds import make_folds
 from pybernstop.methods.sharpening import denoise_signal, find_sky_near_stars, start_em
 from pybernstop.model.arrays import dot
 from pybernstop.model.convolution import Convolution
+from pybernstop.model.likelihoods import TINY, Likelihood
 from pybernstop.model.observation import Model
 from pybernstop.model.psf import narrow_psf
 
 _STEP = 0.85  # each trial width is this fraction of the one before
-_MOST_STEPS = 8
-# Even a right PSF fits a little worse than a narrower one, because the denoised signal has errors
-# and EM stops early. So χ² may differ by the (empirical) tolerance 1 + a·noise + (b + c·f)·detail.
-# Here noise is the χ² expected from the denoised signal's variance, detail is the χ² between the
-# signal and a second blur of it, and f is detail over the signal's χ² about its mean.
-_NOISE_TOLERANCE = 0.025  # a
-_DETAIL_TOLERANCE = 0.0012  # b
-_STAR_TOLERANCE = 0.021  # c
-_DETAIL_OF_PICTURES = 0.1  # f is under this in an ordinary picture, and 0.2 to 0.4 on stars
-# Where the sky level can be measured, the image around a star must keep this fraction of it.
-_DARKEST_RING = 0.7
-# Elsewhere the tolerance is multiplied by a factor that rises with f, because the denoiser makes
-# faint stars too sharp. These are two values of f, and the factors at them.
-_FACTOR_WITHOUT_SKY = (_DETAIL_OF_PICTURES, 0.35), (1, 2.75)
+_NARROWEST = 0.25
+# Even a right PSF fits a little worse than a narrower one, so these (empirical) fractions of a χ²
+# are tolerated. The denoised signal has errors: the first is of the χ² that its variance predicts.
+_NOISE_TOLERANCE = 0.015
+# EM stops early: the second is of the χ² by which another blur changes the signal. EM is slowest on
+# stars, so the third is added in proportion to the `sharpness`, which is that χ² over the signal's
+# own χ² about its mean.
+_EM_TOLERANCE, _STAR_TOLERANCE = 0.0012, 0.021
+_FEW_STARS = 0.1  # the sharpness is below this in an ordinary picture, and 0.2 to 0.4 on stars
+_DARKEST_RING = 0.7  # around a star, the image must keep this fraction of the sky
+_SIGNIFICANCE = 2  # standard errors of a gain on held-out counts
 
 
 def clean_psf(psf: Floats) -> tuple[Floats, str]:
@@ -46,69 +48,73 @@ def clean_psf(psf: Floats) -> tuple[Floats, str]:
 def check_psf(model: Model, workers: int) -> tuple[Floats, str]:
     """The PSF to use with the data of this `model`, and what was changed in it, if anything."""
     assert isinstance(model.operator, Convolution)
-    psf, boundary = model.operator.psf, model.operator.boundary
+    psf, changes = model.operator.psf, []
     model = crop_to_brightest(model)
     if not np.any(model.likelihood.counts * model.importance):
         return psf, ""
-    data, (signal, variance) = denoise_signal(model.likelihood, workers)
-    unit = data.typical
-    rates = signal / unit
-    measured = (data.counts - data.baseline) / np.maximum(unit * data.sensitivity, 1e-30)
-    # The weights of a χ², limited so that a part far darker than most does not dominate it.
-    weights = (model.importance > 0) * unit**2 * data.sensitivity
-    weights /= data.unit_variance(signal + 0.05 * unit)
-    noise = dot(weights, variance) / unit**2
-    contrast = dot(weights, (rates - np.average(rates, weights=weights)) ** 2) or 1.0
-    sky = np.quantile(rates, 0.1)
-
-    def try_psf(psf: Floats, has_sky: bool | None) -> tuple[Floats, float, bool]:
-        """The best image's χ² against the signal and the counts, its tolerance, and `has_sky`.
-
-        That is whether the sky level can be measured. If it is None, it is decided here.
-        """
-        blur = Convolution(psf, rates.shape, boundary, workers=workers)
-        detail = dot(weights, (blur.forward(rates) - rates) ** 2)
-        em = start_em(data, signal, blur)
-        image = em.advance(40, rates, 1e-3 * em.sensitivity)
-        if has_sky is None:  # not in a volume, among crowded stars, or if points dominate the image
-            uncrowded = detail / contrast < _DETAIL_OF_PICTURES or np.median(rates) < 1.15 * sky
-            few_points = np.sum((image - rates) ** 2) < np.sum(rates**2)
-            has_sky = bool(rates.ndim < 3 and uncrowded and few_points)
-        lower: float | Floats = 0.0
-        if has_sky:
-            lower = _DARKEST_RING * np.minimum(find_sky_near_stars(image, rates, psf), sky)
-        blurred = blur.forward(em.advance(30, rates, 3e-4 * em.sensitivity, lower))
-        misfits = np.array([dot(weights, (blurred - each) ** 2) for each in (rates, measured)])
-        per_detail = _DETAIL_TOLERANCE + _STAR_TOLERANCE * detail / contrast
-        tolerance = 1 + _NOISE_TOLERANCE * noise + per_detail * detail
-        if not has_sky:
-            tolerance *= float(np.interp(detail / contrast, *_FACTOR_WITHOUT_SKY))
-        return misfits, tolerance * (2 if rates.ndim == 3 else 1), has_sky  # EM is slower in 3-D
-
-    # A change to the PSF must lower both misfits. That against the denoised signal is not enough,
-    # because the denoiser removes the faint diffraction rings of a star.
-    misfits, tolerance, has_sky = try_psf(psf, None)
-    changes = []
+    is_better = _make_comparison(replace(model, importance=1.0 * (model.importance > 0)), workers)
     # A floor without noise may be real haze, so it is only removed if that improves the fit.
     if floor := _measure_floor(psf)[0]:
         without_floor = np.maximum(psf - floor, 0)
         without_floor /= without_floor.sum()
-        new_misfits, new_tolerance, _ = try_psf(without_floor, has_sky)
-        if min(misfits - new_misfits) > new_tolerance:
-            psf, misfits, tolerance = without_floor, new_misfits, new_tolerance
+        if is_better(without_floor, psf):
+            psf = without_floor
             changes.append("stripped of its floor")
-    steps = 0
-    while misfits[0] > tolerance and steps < _MOST_STEPS:
-        new_misfits, new_tolerance, _ = try_psf(narrow_psf(psf, _STEP ** (steps + 1)), has_sky)
-        if min(misfits - new_misfits) <= tolerance:
-            break
-        misfits, tolerance = new_misfits, new_tolerance
-        steps += 1
-    if steps:
-        # The first width that passes may still be too wide, which does more harm than too narrow.
-        psf = narrow_psf(psf, _STEP ** (steps + 1))
-        changes.append(f"narrowed to {_STEP ** (steps + 1):.0%} of its width")
+    factor, widest = _STEP, psf
+    while is_better(narrower := narrow_psf(psf, factor), widest) and factor > _NARROWEST:
+        factor, widest = factor * _STEP, narrower
+    if factor < _STEP:
+        # The widest that passes may still be too wide, which does more harm than too narrow.
+        psf = narrower
+        changes.append(f"narrowed to {factor:.0%} of its width")
     return psf, " and ".join(changes)
+
+
+def _make_comparison(model: Model, workers: int) -> Callable[[Floats, Floats], bool]:
+    """A test of whether a new PSF fits the data clearly better than an old one."""
+    data, (signal, variance) = denoise_signal(model.likelihood, workers)
+    # The inverse variances, limited so that a part far darker than most does not dominate a χ².
+    weights = model.importance * data.sensitivity / data.unit_variance(signal + 0.05 * data.typical)
+    measured = (data.counts - data.baseline) / np.maximum(data.sensitivity, TINY)
+    contrast = dot(weights, (signal - np.average(signal, weights=weights)) ** 2) or 1.0
+    blur_change = dot(weights, (model.operator.forward(signal) - signal) ** 2)
+    sharpness = blur_change / contrast
+    tolerance = 1 + _NOISE_TOLERANCE * dot(weights, variance)
+    tolerance += (_EM_TOLERANCE + _STAR_TOLERANCE * sharpness) * blur_change
+    tolerance *= 2 if signal.ndim == 3 else 1  # EM is slower in a volume
+    sky = float(np.quantile(signal, 0.1))
+    if signal.ndim == 3 or (sharpness > _FEW_STARS and np.median(signal) > 1.15 * sky):
+        sky = 0.0  # no pixel shows the sky alone
+
+    def fit_signal(psf: Floats, data: Likelihood, denoised: Floats) -> Floats:
+        """The signal nearest to a `denoised` one that any image can give through this `psf`."""
+        assert isinstance(model.operator, Convolution)
+        blur = Convolution(psf, signal.shape, model.operator.boundary, workers=workers)
+        em, rates = start_em(data, denoised, blur), denoised / data.typical
+        image = em.advance(40, rates, 1e-3 * em.sensitivity)
+        lower = np.minimum(find_sky_near_stars(image, rates, psf), sky / data.typical)
+        image = em.advance(30, rates, 3e-4 * em.sensitivity, _DARKEST_RING * lower)
+        return data.typical * blur.forward(image)
+
+    def is_better(new: Floats, old: Floats) -> bool:
+        before = fit_signal(old, data, signal)
+        if dot(weights, (before - signal) ** 2) <= tolerance:
+            return False
+        # The counts must agree, because the denoiser removes the faint diffraction rings of a star.
+        after = fit_signal(new, data, signal)
+        gains = [dot(weights, (before - x) ** 2 - (after - x) ** 2) for x in (signal, measured)]
+        return min(gains) > tolerance and (sharpness < _FEW_STARS or predicts_better(new, old))
+
+    def predicts_better(new: Floats, old: Floats) -> bool:
+        """The denoiser makes faint stars too sharp, so on stars held-out counts must agree too."""
+        gains = []
+        for fold in make_folds(model, np.random.default_rng(0)):
+            training, (denoised, _) = denoise_signal(fold.training, workers)
+            errors = [(fit_signal(p, training, denoised) - fold.target) ** 2 for p in (old, new)]
+            gains.append(weights * fold.scale**2 * (errors[0] - errors[1]))
+        return bool(np.sum(gains) > _SIGNIFICANCE * np.sqrt(np.sum(np.square(gains))))
+
+    return is_better
 
 
 def _measure_floor(psf: Floats) -> tuple[float, bool]:

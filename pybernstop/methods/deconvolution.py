@@ -45,8 +45,8 @@ _LEAST_FRACTION = 0.15  # mixing in less of the other image is not worth the tim
 _DETAIL_OF_POINTS, _DETAIL_OF_EDGES = 0.06, 0.005
 # The kurtosis of a scene's slopes is 3 for a Gaussian field, and about 7 for a photograph.
 _KURTOSIS_OF_SMOOTH, _KURTOSIS_OF_EDGES = 4.5, 12
-# The normal prior on the other image's mixing weight has the first mean if its method suits the
-# scene, and otherwise the second.
+# The other image's mixing weight has a normal prior. Its mean is the first value if the denoised
+# scene looks like those that the method is made for, and otherwise the second.
 _MEAN_IF_SUITED, _MEAN_OTHERWISE = 0.6, 0.2
 _PRIOR_SPREAD = 0.25
 
@@ -69,15 +69,15 @@ def choose_deconvolution(model: Model, rng: np.random.Generator, control: Contro
     image = sharpen(data, signal, operator, control.workers, refine=False)
     if other is SMOOTH:
         weight, (trial,) = tune_weight(SMOOTH, [fold], control)
-        suits = _slope_kurtosis(signal, model) < _KURTOSIS_OF_SMOOTH
+        suited = _slope_kurtosis(signal, model) < _KURTOSIS_OF_SMOOTH
     else:
         # TV's weight is in standard deviations of the noise. It grows beyond some 500 counts a
         # pixel, where TV would otherwise turn slopes into staircases.
         weight = 1.4 * (1 + float(data.counts.mean()) / 500) ** 0.25
-        brief = Control(3e-3, 48, control.workers)
-        trial = solve(make_round(data, operator, weight, image), brief, Solution(image)).image
-        suits = _suits_tv(image - signal, signal)
-    fraction = _fit_fraction(fold, image, trial, _MEAN_IF_SUITED if suits else _MEAN_OTHERWISE)
+        few_steps = Control(3e-3, 48, control.workers)
+        trial = solve(make_round(data, operator, weight, image), few_steps, Solution(image)).image
+        suited = _has_edges_or_points(image - signal, signal)
+    fraction = _fit_fraction(fold, image, trial, _MEAN_IF_SUITED if suited else _MEAN_OTHERWISE)
     if fraction < _LEAST_FRACTION:
         return _LEARNED_ALONE
     mixture = {"learned": 1 - fraction, other.name: fraction}
@@ -114,8 +114,11 @@ def _sharpen_and_mix(model: Model, signal: Floats, choice: Choice, control: Cont
     weight = choice.weights[REWEIGHTED_TV.name]
     tv = Solution(image)
     # TV's edge weights come from the learned image or, if TV is the better one, from a rough solve.
-    for each in [ROUGH.with_workers(control.workers)] * (fraction > 0.5) + [control]:
-        tv = solve(make_round(data, operator, weight, tv.image), each, Solution(tv.image))
+    if fraction > 0.5:
+        tv = solve(
+            make_round(data, operator, weight, image), ROUGH.with_workers(control.workers), tv
+        )
+    tv = solve(make_round(data, operator, weight, tv.image), control, Solution(tv.image))
     # TV dims faint points, so its image is scaled to the learned one's light in each neighbourhood.
     side = max(box_around(operator.psf, 5))
     other = tv.image * box_mean(image, side) / (box_mean(tv.image, side) + 1e-9 * data.typical)
@@ -125,7 +128,8 @@ def _sharpen_and_mix(model: Model, signal: Floats, choice: Choice, control: Cont
 def crop_to_brightest(model: Model) -> Model:
     """The brightest part of a blurred signal, small enough for trial fits.
 
-    Pixels have no importance near saturated ones, or near an edge, where light comes from outside.
+    Pixels near saturated ones get an `importance` of 0. So do those near the border, which receive
+    light from outside the part.
     """
     from scipy.ndimage import maximum_filter, uniform_filter
 
@@ -174,7 +178,7 @@ def _slope_kurtosis(signal: Floats, model: Model) -> float:
     return float(np.mean(squares**2) / (np.mean(squares) ** 2 or 1.0))
 
 
-def _suits_tv(change: Floats, signal: Floats) -> bool:
+def _has_edges_or_points(change: Floats, signal: Floats) -> bool:
     """Whether the `change` that sharpening made to a `signal` suggests hard edges or points.
 
     At points it is mostly a rise, and larger than the signal. At edges it is smaller than that.

@@ -25,7 +25,7 @@ from pybernstop.solvers.em import EM
 # frequency is amplified more than 1/(2√weight) times, which limits the harm of a wrong PSF.
 _SHARPEN, _SMOOTH, _REFINE = (0.003, 50), (0.2, 40), (0.8, 15)
 _RINGING_EXPOSURE = 0.05  # denoising as if at this fraction of the exposure removes ringing
-_CONTRAST = 0.3  # where sharpening changes the signal by this fraction, the weight is halved
+_LARGE_CHANGE = 0.3  # where sharpening changes the signal by this fraction, the weight is halved
 # Sharpening raises a star about 7 times as much as it lowers the pixels around it. The ratio is 2.5
 # at a line and 1 at an edge, so one above this marks a star.
 STAR_RATIO = 4
@@ -51,7 +51,7 @@ def limit_blurred(image: Floats, operator: Operator, upper: float) -> Floats:
 
 
 def denoise_signal(data: Likelihood, workers: int) -> tuple[Likelihood, Posterior]:
-    """The data with no upper bound on the image, and the blurred signal without its noise.
+    """The data as `sharpen` needs them, and the denoised signal, which is still blurred.
 
     Only the blurred scene is a probability, so a sharp point may exceed 1. Detections in trials are
     therefore scaled to Poisson counts of the same precision.
@@ -78,28 +78,28 @@ def start_em(data: Likelihood, signal: Floats, operator: Operator) -> EM:
 def sharpen(
     data: Likelihood, signal: Floats, operator: Operator, workers: int, *, refine: bool = True
 ) -> Floats:
-    """The image whose blur is the `signal`. To `refine` it gains 0.3 dB, in 50% more time."""
+    """The image whose blur is the `signal`. `refine` adds a round: 0.3 dB for 50% more time."""
     em, unit, psf = start_em(data, signal, operator), data.typical, operator.psf
     assert psf is not None
     rates = em.image.copy()
-    # The more counts a pixel has, the less of its denoised value is noise.
+    # The more counts a pixel has, the less noise its denoised value has, and the lower its weight.
     counts = np.maximum(box_mean(rates, 9), 0) * em.sensitivity
-    strength = em.sensitivity * (0.2 + counts / 20) ** -0.2 / np.sqrt(1 + counts / _MANY_COUNTS)
+    pixel_weights = (
+        em.sensitivity * (0.2 + counts / 20) ** -0.2 / np.sqrt(1 + counts / _MANY_COUNTS)
+    )
     step_factor = min((1 + float(counts.mean()) / _MANY_COUNTS) ** 0.25, 4)
     if rates.ndim == 3:  # more noise is left, so it is regularised more, and converges sooner
-        strength = 3 * strength
+        pixel_weights = 3 * pixel_weights
         step_factor *= 0.7
-    halving_power = np.maximum(box_mean(rates**2, 5), 1e-18) * _CONTRAST**2
 
     def run_round(target: Floats, weight: float, steps: int) -> Floats:
         # Stars and hard edges need far more sharpening than smooth tissue does.
-        contrast = box_mean((em.image - rates) ** 2, 5) / halving_power
+        penalty = weight * pixel_weights / (1 + _measure_contrast(em.image, rates))
         sky = find_sky_near_stars(em.image, rates, psf)
-        penalty = weight * strength / (1 + contrast)
         return em.advance(round(step_factor * steps), target, penalty, sky)
 
     image = run_round(rates, *_SHARPEN)
-    exposure = _RINGING_EXPOSURE * strength
+    exposure = _RINGING_EXPOSURE * pixel_weights
     # A volume's signal was denoised in its planes, so it is now denoised in sections across them.
     axis = 1 if min(rates.shape) >= 8 else None
     target = posterior(NegativeBinomial(exposure * image, exposure), workers, axis).mean
@@ -115,19 +115,26 @@ def sharpen(
 def find_sky_near_stars(image: Floats, rates: Floats, psf: Floats) -> float | Floats:
     """A lower bound against dark rings around stars: the least of the `rates` near each star.
 
-    The bound is 0 away from stars, because the troughs of a texture should deepen. It is 0
-    everywhere if over a fifth of the PSF lies outside its core, as in a widefield stack: that haze
-    raises the whole signal far above the true sky.
+    A star is where the `image` differs much from the `rates`, and mostly by a rise. The bound fades
+    to 0 elsewhere, because the troughs of a texture should deepen. It is 0 everywhere if over a
+    fifth of the PSF lies outside its core, as in a widefield stack: that haze raises the whole
+    signal far above the true sky.
     """
     from scipy.ndimage import maximum_filter, minimum_filter, uniform_filter
 
-    change = image - rates
-    box = box_around(psf, 4)
-    stars = box_mean(change**2 - (_CONTRAST * rates) ** 2, 5) > 0
-    if not stars.any() or uniform_filter(psf, box, mode="constant").max() * np.prod(box) < 0.8:
+    change, box = image - rates, box_around(psf, 4)
+    contrast = _measure_contrast(image, rates)
+    if contrast.max() < 0.5 or uniform_filter(psf, box, mode="constant").max() * np.prod(box) < 0.8:
         return 0.0
-    stars &= maximum_filter(change, box) > -STAR_RATIO * minimum_filter(change, box)
-    return np.asarray(stars * minimum_filter(rates, box))
+    rise = maximum_filter(change, box) / np.maximum(-minimum_filter(change, box), 1e-9)
+    star = np.clip(contrast - 0.5, 0, 1) * np.clip((rise - STAR_RATIO + 1) / 2, 0, 1)
+    return np.asarray(star * minimum_filter(rates, box))
+
+
+def _measure_contrast(image: Floats, rates: Floats) -> Floats:
+    """The local power of what sharpening has changed. It is 1 at a change of `_LARGE_CHANGE`."""
+    power = np.maximum(box_mean(rates**2, 5), 1e-18)
+    return np.asarray(box_mean((image - rates) ** 2, 5) / (_LARGE_CHANGE**2 * power))
 
 
 def _make_unblurred_counts(data: Likelihood, image: Floats, signal: Floats) -> Likelihood:
