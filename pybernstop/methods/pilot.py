@@ -12,56 +12,65 @@ from pybernstop._checks import Floats, Integers
 from pybernstop._threads import thread_map
 from pybernstop.denoiser.posterior import posterior
 from pybernstop.model.likelihoods import Likelihood
+from pybernstop.model.smoothing import smooth_step
 
 _SLAB = 2**19  # voxels whose sections are denoised as one image
 _WIDTH, _WIDE = 9, 35  # pixels; the boxes in which local and wide changes are sought
 _EVIDENCE = 10.0  # the χ² by which one frame must reject the sections
-_GLARE = 30  # times the 90th percentile of the rates
+_GLARE = 30  # a rate above this many times the 90th percentile is glare
 _BIAS_FACTOR = 200  # a bias counts this many times, so that rejected sections have little weight
 
 
 def make_pilot(
-    data: Likelihood, alone: Floats, alone_variance: Floats, workers: int
+    data: Likelihood, single: Floats, single_variance: Floats, workers: int
 ) -> tuple[Floats, Floats, Floats]:
-    """The three estimates from planes, weighted by their inverse errors, and two variances.
+    """The mean of the `single` frames and both sets of sections, weighted by their inverse errors.
 
-    The first is the pilot's noise, but tends to 0 where frames are unrelated, so that the filter
-    keeps them apart. The second is the least that pooling can leave: where sections are no better
-    than single frames, it is about that of a single frame.
+    Returns
+    -------
+    mean
+        The pilot.
+    variance
+        Its noise. This tends to 0 where frames are unrelated, so that the filter keeps them apart.
+    least_variance
+        A lower bound for the error of the final result. Where sections are no better than single
+        frames, it is about the variance of those.
     """
-    own, total = _box(alone_variance, 3) + 1e-12, (data.exposure > 0).astype(np.float32)
-    mean, related = alone * total, np.zeros_like(alone)
+    # Weights are relative to that of the single frames. `pooling` is the sections' total weight
+    # if sudden changes are ignored.
+    frame_variance, total = _box(single_variance, 3) + 1e-12, (data.exposure > 0).astype(np.float32)
+    mean, pooling = single * total, np.zeros_like(single)
     for axis in 1, 2:
         estimate, variance = _denoise_sections(data, axis, workers)
         estimate = _match_brightness(data, estimate)
-        lasting, sudden = _find_biases(data, estimate, alone, alone_variance)
-        variance = _box(variance, 3) + 1e-3 * own + _BIAS_FACTOR * lasting
-        weight = own / (variance + _BIAS_FACTOR * sudden)
+        lasting, sudden = _find_biases(data, estimate, single, single_variance)
+        variance = _box(variance, 3) + 1e-3 * frame_variance + _BIAS_FACTOR * lasting
+        weight = frame_variance / (variance + _BIAS_FACTOR * sudden)
         mean += weight * estimate
         total += weight
-        related += own / variance
-    least = 1.5 * own / (1 + related**2) * (data.exposure > 0)
-    return mean / total, 3 * own * related / (1 + related) ** 2, least
+        pooling += frame_variance / variance
+    least_variance = 1.5 * frame_variance / (1 + pooling**2) * (data.exposure > 0)
+    return mean / total, 3 * frame_variance * pooling / (1 + pooling) ** 2, least_variance
 
 
 def _find_biases(
-    data: Likelihood, estimate: Floats, alone: Floats, alone_variance: Floats
+    data: Likelihood, estimate: Floats, single: Floats, single_variance: Floats
 ) -> tuple[Floats, Floats]:
     """Two maps of how far the squared error of an `estimate` exceeds that of the single frames.
 
     Sections assume that each frame resembles the next. That fails in all frames if they are
     unrelated (the first map), and in a few of them at a sudden change (the second). The errors are
-    Stein's estimates: single frames gain twice their variance merely by following the noise.
+    Stein's estimates: single frames seem better by twice their variance, as they fit the noise.
     """
-    expected, allowance = data.mean((alone + estimate) / 2), alone_variance * data.exposure
-    excess = 2 * (alone - estimate) * (data.counts - expected) - 2 * allowance
+    expected, overfit = data.mean((single + estimate) / 2), single_variance * data.exposure
+    excess = 2 * (single - estimate) * (data.counts - expected) - 2 * overfit
     # Sections must win by a margin, so that unrelated frames lose nothing. In a long stack both
     # tests are stricter: a false alarm costs more, and more frames could raise one by chance.
-    strictness = max(len(alone) / 24, 1) ** 0.5
+    strictness = max(len(single) / 24, 1) ** 0.5
     # Glare is precise under either estimate, yet its squared error would decide for all around it.
-    limit = _GLARE * np.percentile(alone[:, ::2, ::2], 90) + 1e-12
-    weight = (limit / np.maximum(np.maximum(alone, estimate), limit)) ** 2
-    sums = np.sum(weight * (excess + 1.2 / strictness * allowance), 0), data.exposure.sum(axis=0)
+    limit = _GLARE * np.percentile(single[:, ::2, ::2], 90) + 1e-12
+    weight = (limit / np.maximum(np.maximum(single, estimate), limit)) ** 2
+    sums = np.sum(weight * (excess + 1.2 / strictness * overfit), 0), data.exposure.sum(axis=0)
     lasting = _box(sums[0], 2 * _WIDE) / (_box(sums[1], 2 * _WIDE) + 1e-12)
     excess -= _EVIDENCE * strictness / _WIDTH**2 * expected / (data.exposure + 1e-12)
     return lasting, np.max(_box(excess, _WIDTH) / (_box(data.exposure, _WIDTH) + 1e-12), axis=0)
@@ -73,10 +82,10 @@ def _match_brightness(data: Likelihood, estimate: Floats) -> Floats:
     Sections smooth away a flicker that is too faint to be seen in any one of them.
     """
     expected = _box(data.mean(estimate), _WIDE) + 1e-12
-    missed = _box(data.counts, _WIDE) - expected
-    odds = np.minimum(_WIDE**2 * missed**2 / expected / 3**2, 100) ** 2
-    excess = missed / (_box(data.exposure * estimate, _WIDE) + 1e-12)
-    return np.asarray(estimate * np.maximum(1 + excess * odds / (1 + odds), 0))
+    residual = _box(data.counts, _WIDE) - expected
+    clear = smooth_step(_WIDE**2 * residual**2 / expected / 3**2, 2)  # 1/2 at 3 standard errors
+    excess = residual / (_box(data.exposure * estimate, _WIDE) + 1e-12)
+    return np.asarray(estimate * np.maximum(1 + excess * clear, 0))
 
 
 def _denoise_sections(data: Likelihood, axis: int, workers: int) -> Floats:

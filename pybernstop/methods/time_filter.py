@@ -12,6 +12,7 @@ import numpy as np
 
 from pybernstop._checks import Floats
 from pybernstop._threads import thread_map
+from pybernstop.model.smoothing import smooth_step
 
 _SIDE = 20  # of a tile, in pixels; tiles overlap by half
 _PROFILE = np.sin(np.pi * (np.arange(_SIDE, dtype=np.float32) + 0.5) / _SIDE) ** 2
@@ -23,13 +24,13 @@ def filter_time(
     exposure: Floats,
     pilot: Floats,
     variance: Floats,
-    offset: Floats,
+    background: Floats,
     workers: int,
 ) -> tuple[Floats, Floats]:
     """The filtered rates, and the exposure at which Poisson counts would be as precise.
 
     All arrays are (frames, rows, columns). The `residual` is the counts less their mean under the
-    `pilot`, which has this `variance`. The `offset` is the background, as a rate.
+    `pilot`, which has this `variance`. The `background` is a rate, as the pilot is.
     """
     from scipy.ndimage import gaussian_filter
 
@@ -43,7 +44,7 @@ def filter_time(
     sums = np.zeros((2, frames, height, width), np.float32)
 
     def filter_strip(top: int) -> None:
-        inputs = residual, exposure, pilot, smooth_pilot, variance, offset
+        inputs = residual, exposure, pilot, smooth_pilot, variance, background
         strip = np.array([values[:, row_index[top : top + _SIDE]] for values in inputs])
         for left in 0, half:
             span = slice(left, left + width - half)
@@ -65,13 +66,13 @@ def _filter_tiles(
     pilot: Floats,
     smooth_pilot: Floats,
     variance: Floats,
-    offset: Floats,
+    background: Floats,
 ) -> Floats:
     """The tapered rates and inverse exposures. Each array is (tiles, frames, pixels)."""
     frames = pilot.shape[1]
     weights = _TAPER[:, None] / _TAPER.sum()
     tile_exposure = exposure @ weights
-    level = (pilot + offset) @ weights
+    level = (pilot + background) @ weights
     tile_exposure += 1e-5 * tile_exposure.mean(axis=1, keepdims=True) + 1e-12
     noise = np.sqrt((level + 0.05 * level.mean(axis=1, keepdims=True) + 1e-6) / tile_exposure)
     whitened = (smooth_pilot / noise).astype(float)
@@ -83,9 +84,8 @@ def _filter_tiles(
     pilot_noise = np.mean((variance * exposure) @ weights / (tile_exposure * noise**2), axis=1)
     pilot_noise += 1e-12
     thresholds = pilot_noise * (0.6 + 0.07 * (frames / np.arange(frames, 0, -1)) ** 1.5)
-    odds = np.maximum(energies / thresholds, 0) ** 2.5
-    odds[:, -1] = 1e9  # the strongest course holds the flux, however faint that is
-    gains = odds / (1 + odds)
+    gains = smooth_step(energies / thresholds, 2.5)
+    gains[:, -1] = 1  # the strongest course holds the flux, however faint that is
     mix = ((courses * gains[:, None]) @ courses.mT * noise / noise.mT).astype(np.float32)
 
     # A pixel may have more or less exposure than its tile, in the frames that are mixed.

@@ -3,7 +3,8 @@
 1. The frames are moved by whole pixels, so that the scene is at rest.
 2. A pilot estimate is made from the frames and from the two sets of sections that cut across them.
 3. The counts are filtered along time, keeping the time courses that the pilot shows.
-4. The prior denoises each filtered frame, at the exposure that the filter has gathered for it.
+4. The prior denoises each filtered frame, at the exposure of the frames that were mixed into it.
+   Where the scene keeps its shape, it denoises the frame's ratio to the denoised sum of all frames.
 5. Wherever the counts show a change clearly, its height is fitted to them again.
 """
 
@@ -20,11 +21,14 @@ from pybernstop.methods.pilot import make_pilot
 from pybernstop.methods.time_filter import filter_time
 from pybernstop.model.likelihoods import Likelihood, NegativeBinomial
 from pybernstop.model.registration import move, subpixel_gain
-from pybernstop.model.smoothing import box_mean
+from pybernstop.model.smoothing import box_mean, smooth_step
 
 _MOST_FRAMES, _MOST_VOXELS = 160, 2**25  # in a window; these bound the memory that is used
 _FEWEST_FRAMES = 16  # a window of no more than this is never halved
 _MARGIN = 4  # further frames at each end of a window
+# The pattern is still if its time average has over the second fraction of its squared slopes, and
+# changes if that has under the first. Flashing cells give 0.8 or more, and volumes about 0.3.
+_STILLNESS = 0.5, 0.7
 _CLEAR = 5.0  # standard errors of a change whose height is fitted again
 _WIDTH = 9  # pixels; the box in which it is fitted
 
@@ -59,11 +63,11 @@ def denoise_stack(data: Likelihood, workers: int, register: bool = False) -> Fit
 
 def _denoise_window(data: Likelihood, path: Floats, workers: int) -> tuple[Floats, Floats]:
     """The mean and variance, for a scene that moves along this `path`."""
-    alone, alone_variance = posterior(data, workers, axis=0)
+    single, single_variance = posterior(data, workers, axis=0)
     if len(path) == 1 or not data.counts.any():
-        return alone, alone_variance
+        return single, single_variance
     # Rates are in units of the typical one from here on, so that single precision can hold them.
-    corners, unit, shape = find_corners(path), data.typical, alone.shape[1:]
+    corners, unit, shape = find_corners(path), data.typical, single.shape[1:]
     size = [*(corners.max(axis=0) + shape)]
 
     def align(values: float | Floats, fill: str = "zero") -> Floats:
@@ -78,16 +82,16 @@ def _denoise_window(data: Likelihood, path: Floats, workers: int) -> tuple[Float
         )
     # Divided by their variance over their mean, counts of any likelihood are like Poisson counts.
     # That ratio comes from a local mean, because weights that follow the noise would bias the rate.
-    fano = np.maximum(1 + data.curvature * (box_mean(alone, 3) + data.offset), LEAST_FANO_FACTOR)
+    fano = np.maximum(1 + data.curvature * (box_mean(single, 3) + data.offset), LEAST_FANO_FACTOR)
     counts, exposure, baseline = (
         align(x / fano) for x in (data.counts, unit * data.sensitivity, data.baseline)
     )
-    alone, alone_variance = (
-        align(alone / unit, "edge") / gain,
-        align(alone_variance / unit**2, "edge") / gain**2,
+    single, single_variance = (
+        align(single / unit, "edge") / gain,
+        align(single_variance / unit**2, "edge") / gain**2,
     )
     mean, variance = _denoise_at_rest(
-        NegativeBinomial(counts, exposure * gain, baseline), alone, alone_variance, workers
+        NegativeBinomial(counts, exposure * gain, baseline), single, single_variance, workers
     )
     mean, variance = (
         np.array([move(*pair, shape) for pair in zip(values, -corners, strict=True)], float)
@@ -97,47 +101,66 @@ def _denoise_window(data: Likelihood, path: Floats, workers: int) -> tuple[Float
 
 
 def _denoise_at_rest(
-    data: Likelihood, alone: Floats, alone_variance: Floats, workers: int
+    data: Likelihood, single: Floats, single_variance: Floats, workers: int
 ) -> tuple[Floats, Floats]:
-    """The mean and variance for Poisson counts, given those of each frame alone."""
-    pilot, pilot_variance, least = make_pilot(data, alone, alone_variance, workers)
-    background = np.broadcast_to(data.baseline, pilot.shape).sum(axis=0)
-    offset = np.broadcast_to(background / (data.exposure.sum(axis=0) + 1e-12), pilot.shape)
-    rate, gathered = filter_time(
-        data.counts - data.mean(pilot), data.exposure, pilot, pilot_variance, offset, workers
+    """The mean and variance for Poisson counts, given those from each `single` frame."""
+    pilot, pilot_variance, least_variance = make_pilot(data, single, single_variance, workers)
+    columns = np.broadcast_arrays(data.counts, data.exposure, data.baseline)
+    total = NegativeBinomial(*(values.sum(axis=0, dtype=float) for values in columns))
+    background = np.broadcast_to(np.float32(total.offset), pilot.shape)
+    rate, exposure = filter_time(
+        data.counts - data.mean(pilot), data.exposure, pilot, pilot_variance, background, workers
     )
-    gathered = gathered.astype(float)
-    filtered = NegativeBinomial(
-        np.maximum(rate + offset, 0) * gathered, gathered, offset * gathered
-    )
-    mean, variance = posterior(filtered, workers, axis=0)
-    share = data.exposure / (data.exposure + gathered)  # the pilot counts as one more frame
+    exposure = exposure.astype(float)
+    # With the still pattern as a factor in the exposure, the prior estimates each frame's ratio to
+    # it. That is smooth, and the fine detail comes from the counts of all the frames.
+    pattern, pattern_variance = _find_still_pattern(total, pilot, workers)
+    counts = np.maximum(rate + background, 0) * exposure
+    filtered = NegativeBinomial(counts, exposure * pattern, background * exposure)
+    ratio, ratio_variance = posterior(filtered, workers, axis=0)
+    mean, variance = ratio * pattern, ratio_variance * pattern**2 + ratio**2 * pattern_variance
     variance += 0.1 * (pilot - mean) ** 2  # the time courses are uncertain too (empirical)
-    mean += share * (pilot - mean)
+    mean += (pilot - mean) * data.exposure / (data.exposure + exposure)  # as one more frame
     change = _refit_changes(data, mean)
-    return mean + change, np.maximum(variance + change**2, least)
+    return mean + change, np.maximum(variance + change**2, least_variance)
+
+
+def _find_still_pattern(total: Likelihood, pilot: Floats, workers: int) -> tuple[Floats, Floats]:
+    """The denoised `total` of the frames, and its variance. It fades to 1 where shapes change."""
+    from scipy.ndimage import sobel
+
+    def slope_power(frame: Floats) -> Floats:
+        roots = np.sqrt(np.maximum(frame, 0))  # their noise is the same at any brightness
+        return np.asarray(sobel(roots, 0) ** 2 + sobel(roots, 1) ** 2, float)
+
+    powers = slope_power(pilot.mean(axis=0)), np.mean([*map(slope_power, pilot)], axis=0)
+    stillness = box_mean(powers[0], 25) / (box_mean(powers[1], 25) + 1e-12)
+    exponent = np.interp(stillness, _STILLNESS, [0, 1])
+    mean, variance = posterior(total, workers)
+    return (mean + 0.01) ** exponent, exponent**2 * variance
 
 
 def _refit_changes(data: Likelihood, mean: Floats) -> Floats:
     """What to add to `mean` so that each clear change has the height that the counts give it.
 
-    The estimate has the shape of such a change, but too little of it. In a box around each pixel,
-    that shape is fitted to the residual counts by weighted least squares.
+    The estimate has the profile of such a change, but too little of it. In a box around each pixel,
+    that profile is fitted to the residual counts by weighted least squares.
     """
     from scipy.ndimage import correlate1d, uniform_filter
 
-    def add_up(values: Floats) -> Floats:
+    def box_sum(values: Floats) -> Floats:
         return _WIDTH**2 * uniform_filter(values, (1, _WIDTH, _WIDTH), mode="constant")
 
+    # The jumps are from the mean of the four frames before, and of the four after.
     mean, earlier = mean.astype(np.float32), np.array([1, 1, 1, 1, 0, 0, 0, 0, 0]) / 4
     jumps = [mean - correlate1d(mean, side, 0, mode="mirror") for side in (earlier, earlier[::-1])]
-    shape, expected = np.hypot(*jumps), data.mean(mean)
-    weight = shape * data.exposure / (expected + 0.1 * data.exposure + 1e-12)
-    missed = add_up(weight * (data.counts - expected))
-    noise = np.maximum(add_up(weight**2 * expected), 1e-20)
-    # The test is of the whole jump that the counts show, from the four frames before or after.
-    shown = np.maximum(*((missed + add_up(weight * data.exposure * x)) ** 2 for x in jumps))
-    odds = np.minimum(shown / (_CLEAR**2 * noise), 100) ** 6
-    misfit = np.minimum(missed**2 / noise, 100) ** 2  # a residual within its noise is left alone
-    height = missed / np.maximum(add_up(weight * data.exposure * shape), 1e-20)
-    return np.asarray(np.maximum(shape * height * odds / (1 + odds) * misfit / (1 + misfit), -mean))
+    profile, expected = np.hypot(*jumps), data.mean(mean)
+    weight = profile * data.exposure / (expected + 0.1 * data.exposure + 1e-12)
+    residual = box_sum(weight * (data.counts - expected))
+    variance = np.maximum(box_sum(weight**2 * expected), 1e-20)
+    height = residual / np.maximum(box_sum(weight * data.exposure * profile), 1e-20)
+    # Two smooth steps from 0 to 1: the whole jump in the counts must be clear, and the residual
+    # must exceed its noise.
+    whole = np.maximum(*((residual + box_sum(weight * data.exposure * x)) ** 2 for x in jumps))
+    steps = smooth_step(whole / (_CLEAR**2 * variance), 6) * smooth_step(residual**2 / variance, 2)
+    return np.asarray(np.maximum(profile * height * steps, -mean))

@@ -39,6 +39,12 @@ def mean_where_seen(exposure: Floats, width: int) -> Floats:
     return np.asarray(np.maximum(mean, 1e-9 * overall))  # running sums leave rounding errors behind
 
 
+def smooth_step(ratio: Floats, steepness: float) -> Floats:
+    """A weight that rises from 0 to 1 as the `ratio` passes 1, where it is 1/2."""
+    odds = np.clip(ratio, 0, 1e4) ** steepness
+    return np.asarray(odds / (1 + odds))
+
+
 def neighbours(ndim: int) -> Booleans:
     """The footprint of the pixels that touch one."""
     return np.asarray(np.arange(3**ndim).reshape((3,) * ndim) != 3**ndim // 2)
