@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from pybernstop._checks import Floats, Integers
@@ -12,7 +14,6 @@ from pybernstop.model.registration import find_shift, is_clear, move
 
 _GROUP = 16  # frames that are registered together, against the sum of as many before them
 _REACH = 32  # pixels; the search extends so far from the predicted shift, or a quarter of a frame
-_FLASH = 4  # times the largest count of a typical frame
 _EXPLAINED = 0.4  # the least fraction of the change between frames that motion must account for
 _BLUR = 1.5  # pixels; the σ of a Gaussian that smooths frames before they are compared
 _UNKNOWN = 1e6  # the variance of a shift that has not been measured yet
@@ -25,37 +26,32 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
     against the odd ones and the reverse, twice if the errors exceed a tenth of a pixel. No
     reference holds the counts that are matched to it, or their noise would keep a frame in place.
     """
-    count, *shape = data.counts.shape
-    # A cosmic ray or a flash would dominate every match, and does not move with the scene.
-    flash = data.counts > _FLASH * (np.median(data.counts.max(axis=(1, 2))) + 1)
-    data = data.only(~flash) if flash.any() else data
-    frames = np.arange(count)
-    reach = min(min(shape) // 4, _REACH)
+    data, (count, *shape) = _clip_flashes(data), data.counts.shape
+    frames, reach = np.arange(count), min(min(shape) // 4, _REACH)
     starts = [start for start in (1, 2, 4, 8, *range(_GROUP, count, _GROUP)) if start < count]
-    # Each stage has the frames that make the reference, and those that are registered against it.
-    stages = [(frames[:t][-_GROUP:], frames[t : t + min(t, _GROUP)]) for t in starts]
-    stages += 2 * [(frames[1::2], frames[::2]), (frames[::2], frames[1::2])]
     measured = np.zeros((count, 2))
     path = np.zeros((count, 2))  # the measured shifts, smoothed
     variance = np.full((count, 2), _UNKNOWN)
     variance[0] = 0.01  # the first frame defines the origin
 
-    def register(known: Integers, sought: Integers) -> None:
-        corners = find_corners(path[known])
-        reference = denoise_sum(data, known, corners, workers)
-        origin = np.mean(path[known] + corners, axis=0)
-        near = path - origin
+    def register(group: Integers, against: Integers) -> None:
+        corners = find_corners(path[against])
+        reference = denoise_sum(data, against, corners, workers)
+        origin = np.mean(path[against] + corners, axis=0)
         shifts = thread_map(
-            lambda t: find_shift(data[t], reference, near[t], reach), [*sought], workers
+            lambda t: find_shift(data[t], reference, path[t] - origin, reach), [*group], workers
         )
-        measured[sought], variance[sought] = np.swapaxes(shifts, 0, 1)
-        measured[sought] += origin
-
-    for index, (known, sought) in enumerate(stages):
-        if index == len(starts) + 2 and np.median(variance) < 0.1**2:
-            break
-        register(known, sought)
+        measured[group], variance[group] = np.swapaxes(shifts, 0, 1)
+        measured[group] += origin
         path[:] = np.transpose([*map(_smooth_path, measured.T, variance.T)])
+
+    for start in starts:
+        register(frames[start : start + min(start, _GROUP)], against=frames[:start][-_GROUP:])
+    for _ in range(2):
+        register(frames[::2], against=frames[1::2])
+        register(frames[1::2], against=frames[::2])
+        if np.median(variance) < 0.1**2:
+            break
     # The path must be significant in a typical frame, and not only in the sum over all of them.
     excursions = (path - np.average(path, 0, 1 / variance)) / np.sqrt(count)
     lags = {1, max(count // 4, 1)}
@@ -105,6 +101,16 @@ def _smooth_path(measured: Floats, variance: Floats) -> Floats:
     return np.asarray(centre + min(fits, key=lambda fit: fit[0])[1])
 
 
+def _clip_flashes(data: Likelihood) -> Likelihood:
+    """The data with no count above the peak of a typical frame, at its own frame's exposure.
+
+    A cosmic ray or a flash would dominate every match, and does not move with the scene.
+    """
+    exposure = data.sensitivity.mean(axis=(1, 2), keepdims=True) + 1e-12
+    peaks = (data.counts.max(axis=(1, 2), keepdims=True) + 1) / exposure
+    return replace(data, counts=np.minimum(data.counts, np.median(peaks) * exposure))
+
+
 def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
     """Whether following the `path` removes much of the change between frames that are `lag` apart.
 
@@ -112,34 +118,31 @@ def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
     """
     from scipy import ndimage
 
+    area = 4 * np.pi * _BLUR**2  # the number of pixels that the blur averages
+
     def blur(frame: Likelihood) -> Floats:
         """The smoothed rate, its variance and the exposure, in units of the frame's mean rate."""
         sums = frame.counts - frame.baseline, frame.sensitivity
         net_counts, exposure = (ndimage.gaussian_filter(values, _BLUR) + TINY for values in sums)
         rate = net_counts / exposure * (exposure > TINY)
         mean_rate = frame.pooled() or 1
-        variance = frame.unit_variance(rate) / np.maximum(4 * np.pi * _BLUR**2 * exposure, 1e-9)
+        variance = frame.unit_variance(rate) / np.maximum(area * exposure, 1e-9)
         return np.array([rate / mean_rate, variance / mean_rate**2, exposure * mean_rate])
 
     # The squared difference, less its noise, from the earlier frame, the moved one and a flat one.
     change = np.zeros(3)
     change_variance = 0.0  # of the first of those, from noise alone
     for t in range(0, len(path) - lag, 1 + len(path) // 32):
-        before, after = blur(data[t]), blur(data[t + lag])
+        before, (rate, variance, exposure) = blur(data[t]), blur(data[t + lag])
         shift = path[t + lag] - path[t]
         moved = move(before, (0, *np.rint(shift)))
         moved[0] = ndimage.shift(before[0], shift, mode="nearest")
-        # Compare only pixels that stay in the frame, each frame over its own mean there. Otherwise
-        # moving a bright spot out of the frame would explain its flash.
-        weight = np.min([before[2], moved[2], move(after[2], -np.rint(shift)), after[2]], axis=0)
-        for x in before, moved, after:
-            scale = np.sum(weight * x[0]) / max(weight.sum(), TINY) or 1
-            x[0], x[1] = x[0] / scale, x[1] / scale**2
+        weight = np.min([before[2], moved[2], exposure], axis=0)
         change += [
-            np.sum(weight * ((x[0] - after[0]) ** 2 - x[1] - after[1]))
-            for x in (before, moved, (1, 0))
+            np.sum(weight * ((other - rate) ** 2 - other_variance - variance))
+            for other, other_variance in (before[:2], moved[:2], (1, 0))
         ]
-        change_variance += 4 * np.pi * _BLUR**2 * np.sum((weight * (before[1] + after[1])) ** 2)
+        change_variance += area * np.sum((weight * (before[1] + variance)) ** 2)
     from_earlier, from_moved, from_flat = change
     significant = from_earlier > 2 * np.sqrt(change_variance)
     explained = from_earlier - from_moved > _EXPLAINED * from_earlier

@@ -167,6 +167,15 @@ def test_a_wide_psf_cannot_hide_behind_dark_rings_in_the_sky(factor):
     assert not bs.reconstruct(counts, psf=2).psf_change
 
 
+def test_a_wide_psf_is_narrowed_on_a_crowded_field_of_soft_stars():
+    rng, points = np.random.default_rng(0), np.zeros(X.shape)
+    points[tuple(rng.integers(96, size=(2, 150)))] = rng.uniform(5, 50, 150) ** 2
+    truth = 3 + ndimage.gaussian_filter(points, 1.2)
+    counts = bs.simulate_counts(truth, psf=2, rng=0)
+    with pytest.warns(UserWarning, match="narrowed"):
+        assert gain(image(counts, psf=2.6), counts, truth) > 0
+
+
 def test_the_troughs_of_a_texture_are_not_taken_for_dark_rings():
     truth = 1000 * (1.1 + np.sin(X / 1.5 + Y / 4))
     counts = bs.simulate_counts(truth, psf=1.8, rng=0)

@@ -190,6 +190,25 @@ def test_cells_that_double_their_brightness_keep_their_height():
     assert decibels > 2
 
 
+@pytest.mark.parametrize("level", [1, 10])
+def test_cells_that_flash_take_their_outlines_from_all_frames(level):
+    rng, (rows, columns) = np.random.default_rng(0), np.indices((32, 32))
+    truth = np.full((24, 32, 32), 0.3 * level)
+    for y, x in rng.uniform(4, 28, (6, 2)):
+        age = np.arange(24)[:, None] - rng.integers(2, 20)
+        trace = 1 + (age >= 0) * np.exp(-np.abs(age) / 3)
+        truth[:, np.hypot(rows - y, columns - x) < 4] += level * trace
+    assert gain(rng.poisson(truth), truth)[0] > 6
+
+
+def test_motion_is_followed_past_a_cosmic_ray():
+    path = np.outer(range(10), [1.0, 0.5])
+    counts = np.random.default_rng(0).poisson(3 * moving(path))
+    counts[4, 20:23, 20:23] = 5000
+    result = bs.reconstruct(counts, axes=AXES, noise=bs.Noise())
+    np.testing.assert_allclose(result.shifts, path, atol=0.35)
+
+
 def test_a_faint_flash_of_the_whole_frame_is_kept():
     truth = 0.5 * STILL * np.where(np.arange(12) == 5, 1.4, 1)[:, None, None]
     counts = np.random.default_rng(0).poisson(truth)
