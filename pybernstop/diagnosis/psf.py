@@ -36,7 +36,7 @@ _NOISE_TOLERANCE = 0.015
 _EM_TOLERANCE, _STAR_TOLERANCE = 0.0012, 0.021
 _FEW_STARS = 0.1  # the sharpness is below this in an ordinary picture, and 0.2 to 0.4 on stars
 _DARKEST_RING = 0.7  # around a star, the image must keep this fraction of the sky
-_SIGNIFICANCE = 2  # standard errors of a gain on held-out counts
+_SIGNIFICANCE = 1.645  # standard errors of a gain on held-out counts: a one-sided test at 5%
 
 
 def clean_psf(psf: Floats) -> tuple[Floats, str]:

@@ -201,10 +201,10 @@ def test_cells_that_flash_take_their_outlines_from_all_frames(level):
     assert gain(rng.poisson(truth), truth)[0] > 6
 
 
-def test_motion_is_followed_past_a_cosmic_ray():
+def test_motion_is_followed_past_a_flash():
     path = np.outer(range(10), [1.0, 0.5])
     counts = np.random.default_rng(0).poisson(3 * moving(path))
-    counts[4, 20:23, 20:23] = 5000
+    counts[4, 16:24, 16:24] += np.random.default_rng(1).poisson(5000, (8, 8))
     result = bs.reconstruct(counts, axes=AXES, noise=bs.Noise())
     np.testing.assert_allclose(result.shifts, path, atol=0.35)
 
