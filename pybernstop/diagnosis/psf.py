@@ -29,7 +29,7 @@ _STEP = 0.85  # each trial width is this fraction of the one before
 _NARROWEST = 0.25
 # Even a right PSF fits a little worse than a narrower one, so these (empirical) fractions of a χ²
 # are tolerated. The denoised signal has errors: the first is of the χ² that its variance predicts.
-_NOISE_TOLERANCE = 0.015
+_NOISE_TOLERANCE = 0.025
 # EM stops early: the second is of the χ² by which another blur changes the signal. EM is slowest on
 # stars, so the third is added in proportion to the `sharpness`, which is that χ² over the signal's
 # own χ² about its mean.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from pybernstop._checks import Floats, Integers
@@ -14,6 +12,7 @@ from pybernstop.model.registration import find_shift, is_clear, move
 
 _GROUP = 16  # frames that are registered together, against the sum of as many before them
 _REACH = 32  # pixels; the search extends so far from the predicted shift, or a quarter of a frame
+_FLASH = 1.5  # times the peak rate of a typical frame; a brighter pixel is left out of the match
 _EXPLAINED = 0.4  # the least fraction of the change between frames that motion must account for
 _BLUR = 1.5  # pixels; the σ of a Gaussian that smooths frames before they are compared
 _UNKNOWN = 1e6  # the variance of a shift that has not been measured yet
@@ -26,7 +25,7 @@ def track_motion(data: Likelihood, workers: int) -> Floats:
     against the odd ones and the reverse, twice if the errors exceed a tenth of a pixel. No
     reference holds the counts that are matched to it, or their noise would keep a frame in place.
     """
-    data, (count, *shape) = _clip_flashes(data), data.counts.shape
+    data, (count, *shape) = _mask_flashes(data), data.counts.shape
     frames, reach = np.arange(count), min(min(shape) // 4, _REACH)
     starts = [start for start in (1, 2, 4, 8, *range(_GROUP, count, _GROUP)) if start < count]
     measured = np.zeros((count, 2))
@@ -101,14 +100,14 @@ def _smooth_path(measured: Floats, variance: Floats) -> Floats:
     return np.asarray(centre + min(fits, key=lambda fit: fit[0])[1])
 
 
-def _clip_flashes(data: Likelihood) -> Likelihood:
-    """The data with no count above the peak of a typical frame, at its own frame's exposure.
+def _mask_flashes(data: Likelihood) -> Likelihood:
+    """The data without the pixels that are far brighter than the peak of a typical frame.
 
     A cosmic ray or a flash would dominate every match, and does not move with the scene.
     """
     exposure = data.sensitivity.mean(axis=(1, 2), keepdims=True) + 1e-12
     peaks = (data.counts.max(axis=(1, 2), keepdims=True) + 1) / exposure
-    return replace(data, counts=np.minimum(data.counts, np.median(peaks) * exposure))
+    return data.only(data.counts <= _FLASH * np.median(peaks) * exposure)
 
 
 def _explains_change(data: Likelihood, path: Floats, lag: int) -> bool:
