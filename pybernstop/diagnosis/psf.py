@@ -23,6 +23,7 @@ from pybernstop.model.arrays import dot
 from pybernstop.model.convolution import Convolution
 from pybernstop.model.likelihoods import TINY, Likelihood
 from pybernstop.model.observation import Model
+from pybernstop.model.operators import Operator
 from pybernstop.model.psf import narrow_psf
 
 _STEP = 0.85  # each trial width is this fraction of the one before
@@ -77,19 +78,22 @@ def _make_comparison(model: Model, workers: int) -> Callable[[Floats, Floats], b
     weights = model.importance * data.sensitivity / data.unit_variance(signal + 0.05 * data.typical)
     measured = (data.counts - data.baseline) / np.maximum(data.sensitivity, TINY)
     contrast = dot(weights, (signal - np.average(signal, weights=weights)) ** 2) or 1.0
-    blur_change = dot(weights, (model.operator.forward(signal) - signal) ** 2)
-    sharpness = blur_change / contrast
-    tolerance = 1 + _NOISE_TOLERANCE * dot(weights, variance)
-    tolerance += (_EM_TOLERANCE + _STAR_TOLERANCE * sharpness) * blur_change
-    tolerance *= 2 if signal.ndim == 3 else 1  # EM is slower in a volume
     sky = float(np.quantile(signal, 0.1))
-    if signal.ndim == 3 or (sharpness > _FEW_STARS and np.median(signal) > 1.15 * sky):
+
+    def make_blur(psf: Floats) -> Convolution:
+        assert isinstance(model.operator, Convolution)
+        return Convolution(psf, signal.shape, model.operator.boundary, workers=workers)
+
+    def measure_sharpness(blur: Operator) -> float:
+        return dot(weights, (blur.forward(signal) - signal) ** 2) / contrast
+
+    crowded = measure_sharpness(model.operator) > _FEW_STARS and np.median(signal) > 1.15 * sky
+    if signal.ndim == 3 or crowded:
         sky = 0.0  # no pixel shows the sky alone
 
     def fit_signal(psf: Floats, data: Likelihood, denoised: Floats) -> Floats:
         """The signal nearest to a `denoised` one that any image can give through this `psf`."""
-        assert isinstance(model.operator, Convolution)
-        blur = Convolution(psf, signal.shape, model.operator.boundary, workers=workers)
+        blur = make_blur(psf)
         em, rates = start_em(data, denoised, blur), denoised / data.typical
         image = em.advance(40, rates, 1e-3 * em.sensitivity)
         lower = np.minimum(find_sky_near_stars(image, rates, psf), sky / data.typical)
@@ -97,6 +101,10 @@ def _make_comparison(model: Model, workers: int) -> Callable[[Floats, Floats], b
         return data.typical * blur.forward(image)
 
     def is_better(new: Floats, old: Floats) -> bool:
+        sharpness = measure_sharpness(make_blur(old))
+        tolerance = 1 + _NOISE_TOLERANCE * dot(weights, variance)
+        tolerance += (_EM_TOLERANCE + _STAR_TOLERANCE * sharpness) * sharpness * contrast
+        tolerance *= 2 if signal.ndim == 3 else 1  # EM is slower in a volume
         before = fit_signal(old, data, signal)
         if dot(weights, (before - signal) ** 2) <= tolerance:
             return False
