@@ -74,7 +74,7 @@ def identify_noise(runs: Sequence[Pixels], dispersion: float | None, image: bool
 
     r, r_misfit = _fit_dispersion(curve, step)
     advantage = r_misfit.sum() - line_misfit.sum()  # of the line
-    dispersed = step == 1 and not deficit and advantage < 0
+    dispersed = step == 1 and not deficit and advantage < 0 and not _is_too_skewed(curve, r)
     weight = deficit
     if deficit < 1 and dispersion in (None, math.inf):
         fits = _score("good fit", min(curve.average(line_misfit), curve.average(r_misfit)))
@@ -118,6 +118,15 @@ def _fit_dispersion(curve: Curve, step: float) -> tuple[float, Floats]:
     misfits = _measure_misfit(np.log(curve.power / variances), curve.error)
     best = misfits.sum(axis=1).argmin()
     return float(grid[best]), misfits[best]
+
+
+def _is_too_skewed(curve: Curve, r: float) -> bool:
+    """Whether the detail is clearly more skewed than counts of this dispersion would be.
+
+    An amplifier with an offset can have nearly their variance, but its few photons are more skewed.
+    """
+    excess = curve.skewness - (1 + 2 * curve.mean / r) / np.sqrt(curve.power)
+    return bool(curve.average(excess) > SIGNIFICANT * curve.pooled_error)
 
 
 def _judge_one_frame(

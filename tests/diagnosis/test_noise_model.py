@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from itertools import islice
 
 import dask.array as da
 import numpy as np
@@ -277,22 +276,12 @@ def test_counts_that_were_stretched_to_sixteen_bits():
     assert decibels(found.image / factor, bs.reconstruct(COUNTS).image, 3 * cells()) > -0.1
 
 
-def compare_under_a_psf():
-    """For each of many scenes, the decibels of the default over the camera's known noise."""
+def test_a_camera_is_always_found_under_a_psf():
     for seed in range(24):
         scene = 5 * cells(seed)
         frame, _, noise = expose("EMCCD", ndimage.convolve(scene, PSF / PSF.sum()), seed)
         found, known = (bs.reconstruct(frame, psf=PSF, noise=n).image for n in ("auto", noise))
-        yield decibels(found, known, 200 + 30 * scene)
-
-
-def test_a_camera_is_found_under_a_psf_on_average():
-    assert np.mean(list(islice(compare_under_a_psf(), 4))) > -1
-
-
-@pytest.mark.xfail(strict=True, reason="a third of the frames get no line, and lose about 1 dB")
-def test_a_camera_is_always_found_under_a_psf():
-    assert all(gain > -0.4 for gain in compare_under_a_psf())
+        assert decibels(found, known, 200 + 30 * scene) > -0.4
 
 
 def test_the_tiles_of_a_mosaic_share_one_noise(monkeypatch):
@@ -316,14 +305,7 @@ def test_the_gain_of_frames_that_bleach_and_catch_a_cosmic_ray(camera, scene):
     assert found.variance(truth.mean()) == pytest.approx(noise.variance(truth.mean()), 0.03)
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [
-        (96, 96),
-        (96 * 96,),
-        (4, 48, 48),
-    ],
-)
+@pytest.mark.parametrize("shape", [(96, 96), (96 * 96,), (4, 48, 48), (9, 32, 32)])
 def test_the_gain_of_one_signal(shape):
     for seed in range(10):
         frame, _, noise = expose("sCMOS", np.linspace(1, 40, 96 * 96).reshape(shape), seed)
