@@ -44,6 +44,7 @@ _RANGES = {
     "no sources": (0.7, 0.55),  # the `source_skewness`
     "too strong for grain": (0.05, 0.08),  # 1/r: a photograph of grass reaches the first
     "line fits better": (0, 4),  # the χ² of a dispersion, less that of the line
+    "line fits far better": (4, 8),
 }
 
 
@@ -80,8 +81,7 @@ def identify_noise(runs: Sequence[Pixels], dispersion: float | None, image: bool
         fits = _score("good fit", min(curve.average(line_misfit), curve.average(r_misfit)))
         spatial = (curve.temporal and measure_curve(runs, False)) or curve
         black = not dispersed and np.mean(values == 0) >= 0.1
-        no_grain = max(_score("too strong for grain", 1 / r), _score("line fits better", advantage))
-        likely, possible = _judge_one_frame(spatial, excess, no_grain, bool(black))
+        likely, possible = _judge_one_frame(spatial, excess, r, advantage, bool(black))
         repeated = _judge_repeats(curve, excess, fits) if curve.temporal else 0
         weight = max(deficit, _score("not Poisson", excess) * max(fits * likely, repeated))
         weight = weight**2 * (3 - 2 * weight)  # a trace of evidence, or of doubt, has no effect
@@ -130,16 +130,17 @@ def _is_too_skewed(curve: Curve, r: float) -> bool:
 
 
 def _judge_one_frame(
-    curve: Curve, excess: float, no_grain: float, black: bool
+    curve: Curve, excess: float, r: float, advantage: float, black: bool
 ) -> tuple[float, float]:
     """How likely it is that the `excess` in single frames is noise, and how far it could be.
 
-    Noise is white along at least one axis, and is not due to point sources. It is likely if it has
-    the skewness of photons, which is at least σ/μ, and possible unless it clearly has less.
+    Noise is white along at least one axis, is not due to point sources, and is not clearly less
+    skewed than photons, which have at least σ/μ. It is likely if it shows that skewness. A bright
+    frame cannot, but there a line's `advantage` in χ² over the dispersion `r` rules out a grain in
+    the scene, whose variance would rise as μ².
 
-    A field without contrast proves less, so there the score `no_grain` must pass too. If it is also
-    partly `black`, amplified photons look like point sources, and only their full skewness tells
-    them from a crowd of sources with at most one to a pixel.
+    A field without contrast proves less. If it is also partly `black`, amplified photons look like
+    point sources, and only their full skewness tells them from a crowd of such sources.
     """
     error = curve.pooled_error
     slopes = np.minimum(curve.average(curve.low_slope), curve.average(curve.high_slope) + 2 * error)
@@ -148,10 +149,12 @@ def _judge_one_frame(
     sparseness = skewness / (1 + max(contrast, not black))
     resembles = min(_score("not sparse", sparseness), _score("no sources", sources))
     resembles *= _judge_spectrum(curve, abs(slopes).min(), excess)
+    possible = resembles * _score("skewed", (skewness + 2 * error) / least)
     ratio = skewness / max(least, SIGNIFICANT * error)
-    if_flat = no_grain * max(not black, _score("fully skewed", ratio))
-    likely = resembles * _score("skewed", ratio) * max(contrast, if_flat)
-    return likely, resembles * _score("skewed", (skewness + 2 * error) / least)
+    if_flat = max(_score("too strong for grain", 1 / r), _score("line fits better", advantage))
+    if_flat *= max(not black, _score("fully skewed", ratio))
+    skewed = resembles * _score("skewed", ratio) * max(contrast, if_flat)
+    return max(skewed, possible * contrast * _score("line fits far better", advantage)), possible
 
 
 def _judge_repeats(changes: Curve, excess: float, fits: float) -> float:
@@ -225,7 +228,8 @@ def fit_line(
     that it can be compared with the χ² of a model that has one parameter.
     """
     span = np.ptp(mean) + math.sqrt(variance[mean.argmin()])
-    offsets = np.append(mean.min() - span * np.geomspace(30, 1e-3, 200), 0)
+    count = int(np.clip(4 / error.min(), 150, 1000))  # finer for more precise variances
+    offsets = np.append(mean.min() - span * np.geomspace(30, 1e-3, count), 0)
     offsets = offsets[offsets < mean.min()]
     logs = np.log(variance / (mean - offsets[:, None]))
     misfits = np.zeros(logs.shape)

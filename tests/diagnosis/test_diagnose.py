@@ -149,9 +149,16 @@ def test_hot_clusters_in_dark_frames(side):
     assert np.array_equal(bs.find_defects(frames), hot)
 
 
+@pytest.mark.parametrize("camera", ["sCMOS", "EMCCD", "PMT"])
+def test_a_bright_frame_with_contrast_shows_its_line(camera):
+    scenes = (expose(camera, 200 + 15.0 * X, seed) for seed in range(12))
+    ratios = [bs.diagnose(x).noise.variance(m.mean()) / n.variance(m.mean()) for x, m, n in scenes]
+    assert np.median(ratios) == pytest.approx(1, 0.15)
+
+
 def test_a_doubtful_frame_leans_to_counts_warns_and_widens_intervals():
-    """A camera's frame that is too bright to show its skewness is in doubt seven times in eight."""
-    truth, noise = np.where(X < 48, 1e5, 3e5), bs.Noise(6)
+    """A flat field that is too bright to show its skewness is in doubt seven times in eight."""
+    truth, noise = np.full(X.shape, 2e5), bs.Noise(6)
     frames = np.random.default_rng(0).normal(truth, noise.variance(truth) ** 0.5, (16, *X.shape))
     doubtful = [frame for frame in frames.round() if bs.diagnose(frame).alternative]
     assert len(doubtful) > 8
