@@ -154,6 +154,11 @@ def as_whole(name: str, value: object, *, least: int = 0, most: int = MAX_COUNT)
     return int(number)
 
 
+def as_solver_limits(tol: object, max_iter: object) -> tuple[float, int]:
+    """The tolerance and the number of iterations at which a solve stops."""
+    return as_number("tol", tol, positive=True), as_whole("max_iter", max_iter, least=1)
+
+
 def as_shape(shape: object, most: int = MAX_PIXELS) -> tuple[int, ...]:
     """The one to three lengths of a signal that has at `most` so many pixels."""
     given = shape if isinstance(shape, Iterable) else [shape]

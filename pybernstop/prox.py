@@ -7,13 +7,14 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Floats, as_number, as_real, mask_of, require
+from pybernstop._checks import Floats, as_number, as_real, as_solver_limits, mask_of, require
+from pybernstop._threads import count_workers
 from pybernstop.inputs.preparation import Axes, prepare
 from pybernstop.model.likelihoods import LeastSquares
 from pybernstop.model.operators import Identity
 from pybernstop.solvers import denoising
 from pybernstop.solvers.grid import Grid
-from pybernstop.solvers.iteration import MAX_ITER, make_control, warn_unconverged
+from pybernstop.solvers.iteration import MAX_ITER, Control, warn_unconverged
 from pybernstop.solvers.penalties import TotalVariation
 from pybernstop.solvers.problem import Problem
 from pybernstop.solvers.solve import solve
@@ -63,7 +64,7 @@ def prox_tv(
     prepared = prepare(y, axes)
     require("y", data, np.isfinite(data), "finite")
     weight = as_number("weight", weight)
-    control = make_control(tol, max_iter, workers)
+    control = Control(*as_solver_limits(tol, max_iter), count_workers(workers))
     stack = prepared.stack
     grid = Grid(stack.shape)
     dtype = np.float32 if data.dtype.kind == "f" and data.itemsize == 4 else np.float64

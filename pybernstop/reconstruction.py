@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Seed, as_number, check_choice
+from pybernstop._checks import Seed, as_number, as_solver_limits, check_choice
 from pybernstop._progress import progress_bar
+from pybernstop._threads import count_workers
 from pybernstop.diagnosis.examining import (
     diagnose_signals,
     screen_and_fit,
@@ -28,7 +29,7 @@ from pybernstop.model.convolution import BOUNDARIES
 from pybernstop.model.operators import as_matrix
 from pybernstop.model.psf import as_psf
 from pybernstop.result import FACTS, MAPS, Reconstruction, stack_fact
-from pybernstop.solvers.iteration import MAX_ITER, make_control, warn_unconverged
+from pybernstop.solvers.iteration import MAX_ITER, Control, warn_unconverged
 from pybernstop.solvers.solve import SOLVERS
 from pybernstop.solvers.wavelets import WaveletBasis, check_wavelet
 
@@ -185,7 +186,8 @@ def reconstruct(
         result = reconstruct_lazily(data, options)
     else:
         result = _reconstruct_in_memory(data, options, progress, callback)
-        warn_unconverged(result.residual, options.control)
+        if not result.converged:
+            warn_unconverged(result.residual, options.control)
     if operator is not None:
         return result
     return replace(
@@ -227,6 +229,7 @@ def prepare_call(
         check_wavelet(wavelet)
     if method == "wavelet":
         WaveletBasis(wavelet, (1,))  # refuses one that is not orthonormal before any work is done
+    limits = as_solver_limits(_TOLERANCES[method] if tol is None else tol, max_iter)
     given_noise = as_noise(noise)
     given_weight = None if _is_auto("weight", weight) else as_number("weight", weight)
     given_dispersion = None if _is_auto("dispersion", dispersion) else as_dispersion(dispersion)
@@ -269,9 +272,7 @@ def prepare_call(
         boundary=boundary,
         matrix=None if operator is None else as_matrix(operator, shape, data.stack.whole),
         letters=data.stack.letters,
-        control=make_control(
-            _TOLERANCES[method] if tol is None else tol, max_iter, workers, solver
-        ),
+        control=Control(*limits, count_workers(workers), solver=solver),
         seed=int(np.random.default_rng(rng).integers(2**63)),
     )
 
@@ -286,7 +287,7 @@ def _reconstruct_in_memory(
         found = diagnose_signals(signals, stack, options)
 
         def run(index: tuple[int, ...], threads: int) -> Reconstruction:
-            own = replace(options, control=options.control.with_workers(threads))
+            own = replace(options, control=replace(options.control, workers=threads))
             result = screen_and_fit(signals.part(index), found[index], own, None, callback, bar)
             bar.finish()
             return result
@@ -296,6 +297,8 @@ def _reconstruct_in_memory(
         return results[0]
     columns = {name: [getattr(result, name) for result in results] for name in MAPS}
     maps = {name: stack.join(c, c[0].dtype) for name, c in columns.items() if c[0] is not None}
+    if not stack.outer:
+        return replace(results[0], **maps)
     return Reconstruction(
         **maps, **{name: stack_fact(name, results, stack.outer) for name in FACTS}
     )

@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._checks import Floats, as_number, as_whole
-from pybernstop._threads import check_abandoned, count_workers
+from pybernstop._checks import Floats
+from pybernstop._threads import check_abandoned
 from pybernstop._warnings import warn
 
 MAX_ITER = 100_000
@@ -54,14 +54,6 @@ class Control:
 
 
 ROUGH = Control(tol=2e-3, max_iter=300)  # for an image that only guides another step
-
-
-def make_control(
-    tol: object, max_iter: object, workers: int | None, solver: str = "auto"
-) -> Control:
-    """The `Control` for a user's options, which are checked here."""
-    checked = as_number("tol", tol, positive=True), as_whole("max_iter", max_iter, least=1)
-    return Control(*checked, count_workers(workers), solver=solver)
 
 
 def warn_unconverged(residuals: ArrayLike, control: Control) -> None:
