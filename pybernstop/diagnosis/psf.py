@@ -35,7 +35,7 @@ _NOISE_TOLERANCE = 0.025
 # stars, so the third is added in proportion to the `sharpness`, which is that χ² over the signal's
 # own χ² about its mean.
 _EM_TOLERANCE, _STAR_TOLERANCE = 0.0012, 0.021
-_FEW_STARS = 0.1  # the sharpness is below this in an ordinary picture, and 0.2 to 0.4 on stars
+_FEW_STARS = 0.15  # the sharpness is about 0.1 or less in a picture, and 0.2 to 0.4 on stars
 _DARKEST_RING = 0.7  # around a star, the image must keep this fraction of the sky
 _SIGNIFICANCE = 1.645  # standard errors of a gain on held-out counts: a one-sided test at 5%
 
