@@ -17,13 +17,7 @@ from pybernstop.inputs.noise import COUNTS, Noise
 from pybernstop.inputs.pixels import Pixels
 from pybernstop.methods.blend import choose_blend, fit_blend
 from pybernstop.methods.deconvolution import choose_deconvolution, fit_deconvolution
-from pybernstop.methods.estimator import (
-    Choice,
-    Estimator,
-    Fit,
-    choose_weight,
-    fit_at_weight,
-)
+from pybernstop.methods.estimator import Choice, Estimator, Fit, choose_weight, fit_at_weight
 from pybernstop.methods.flux import estimate_flux, linearise_in_flux
 from pybernstop.methods.patch import PATCH
 from pybernstop.methods.penalised import LOG_TV, SPARSE, TV, wavelet_estimator
@@ -192,13 +186,13 @@ def fit_signal(
 def _denoise_image(data: Likelihood, exposure: Floats, options: Options) -> Fit:
     """The learned prior's estimate, without deconvolution. `exposure` is that of one trial."""
     workers = options.control.workers
-    denoise = partial(_denoise_planes, workers=workers)
+    denoise = partial(_denoise_each_frame, workers=workers)
     if joins_frames(options):
         denoise = partial(denoise_stack, workers=workers, register=options.letters[0] in "TQ")
     return estimate_flux(data, exposure, denoise, workers) if options.flux else denoise(data)
 
 
-def _denoise_planes(data: Likelihood, workers: int) -> Fit:
+def _denoise_each_frame(data: Likelihood, workers: int) -> Fit:
     mean, variance = posterior(data, workers, axis=0)
     return Fit(mean, variance=variance)
 

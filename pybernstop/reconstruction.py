@@ -13,14 +13,8 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import Seed, as_number, as_solver_limits, check_choice
 from pybernstop._progress import progress_bar
 from pybernstop._threads import count_workers
-from pybernstop.diagnosis.examining import (
-    diagnose_signals,
-    screen_and_fit,
-)
-from pybernstop.estimation import (
-    Callback,
-    Options,
-)
+from pybernstop.diagnosis.examining import diagnose_signals, screen_and_fit
+from pybernstop.estimation import Callback, Options
 from pybernstop.inputs.axes import wants_volume
 from pybernstop.inputs.noise import COUNTS, Noise, as_noise
 from pybernstop.inputs.pixels import as_dispersion

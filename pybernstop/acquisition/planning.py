@@ -31,7 +31,7 @@ from pybernstop.stopping.rule import Rule
 
 Scene: TypeAlias = "np.ma.MaskedArray[Any, Any]"  # masked where the pilot had no trials
 
-STRATEGIES = {
+_STRATEGIES = {
     "fixed": "fixed dwell",
     "until_detections": "stopping at a number of detections",
     "optimal": "the optimal per-pixel rule",
@@ -80,12 +80,12 @@ class Forecast:
 
     def __repr__(self) -> str:
         lines = [f"Predicted gain over fixed dwell, at a budget of {self.budget:.6g}:"]
-        labels = STRATEGIES | {"until_detections": f"stopping at detection {self.detections}"}
+        labels = _STRATEGIES | {"until_detections": f"stopping at detection {self.detections}"}
         for name, gain in list(self.gains.items())[1:]:
             worth = f"{gain:+6.2f} ± {self.margins[name]:.2f} dB"
             lines.append(f"  {labels[name]:<28}{'cannot be run' if math.isnan(gain) else worth}")
         if self.target:
-            needs = (f"{b:,.0f} with {STRATEGIES[n]}" for n, b in self.needed.items() if b > 0)
+            needs = (f"{b:,.0f} with {_STRATEGIES[n]}" for n, b in self.needed.items() if b > 0)
             lines.append(f"An error of {self.target:g} needs a budget of about {', '.join(needs)}.")
         return "\n".join([*lines, self.verdict])
 
@@ -100,7 +100,7 @@ class Forecast:
                 f"{_WORTHWHILE} dB, so keep fixed dwell."
             )
         return (
-            f"Use {STRATEGIES[best]}: it should gain {gain:.1f} dB, leaving "
+            f"Use {_STRATEGIES[best]}: it should gain {gain:.1f} dB, leaving "
             f"{10 ** (-gain / 10):.0%} of the squared error of fixed dwell."
         )
 
@@ -209,7 +209,7 @@ def plan(
         common | {"budget": b, "max_trials": n}
         for b, n in zip(budgets.tolist(), limits, strict=True)
     ]
-    with progress_bar(progress, len(STRATEGIES), "strategy") as bar, warnings.catch_warnings():
+    with progress_bar(progress, len(_STRATEGIES), "strategy") as bar, warnings.catch_warnings():
         warnings.simplefilter("ignore", UnspentBudgetWarning)
 
         def simulate_strategy(name: str) -> list[Floats]:
@@ -225,8 +225,8 @@ def plan(
             bar.finish()
             return found
 
-        results = thread_map(simulate_strategy, list(STRATEGIES), threads)
-    table = dict(zip(STRATEGIES, results, strict=True))
+        results = thread_map(simulate_strategy, list(_STRATEGIES), threads)
+    table = dict(zip(_STRATEGIES, results, strict=True))
     errors = {name: np.array([each.mean() for each in found]) for name, found in table.items()}
     gains, margins = _compare_with_fixed({name: found[1] for name, found in table.items()})
     detections = _choose_detections(scene, **options[1])[0]

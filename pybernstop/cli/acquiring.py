@@ -11,16 +11,8 @@ from pybernstop import plots
 from pybernstop._checks import Integers
 from pybernstop.cli.command import Command, Outcome
 from pybernstop.cli.forward_model import optics_options, take_psf
-from pybernstop.cli.loading import (
-    Source,
-    choose_axes,
-    load_arrays,
-)
-from pybernstop.cli.parameters import (
-    number_or_source,
-    options_of,
-    source,
-)
+from pybernstop.cli.loading import Source, choose_axes, load_arrays
+from pybernstop.cli.parameters import number_or_source, options_of, source
 from pybernstop.files.writing import SUFFIXES
 from pybernstop.inputs.axes import wants_volume
 

@@ -16,11 +16,7 @@ import click
 from pybernstop import ConvergenceWarning
 from pybernstop._atomic import atomic_write
 from pybernstop._progress import clear_bar, progress_bar
-from pybernstop.cli.loading import (
-    INPUTS,
-    SETTINGS,
-    Source,
-)
+from pybernstop.cli.loading import INPUTS, SETTINGS, Source
 from pybernstop.cli.record import as_json, make_record
 from pybernstop.files.fits import open_fits
 from pybernstop.files.ome_zarr import is_zarr

@@ -12,9 +12,7 @@ import pybernstop as bs
 from pybernstop import plots
 from pybernstop._checks import Floats, Integers
 from pybernstop.cli.command import Command, Outcome
-from pybernstop.cli.parameters import (
-    option,
-)
+from pybernstop.cli.parameters import option
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

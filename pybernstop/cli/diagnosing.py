@@ -18,11 +18,7 @@ from pybernstop.cli.loading import (
     load_model,
     read_counts_and_trials,
 )
-from pybernstop.cli.parameters import (
-    noise_options,
-    options_of,
-    source,
-)
+from pybernstop.cli.parameters import noise_options, options_of, source
 from pybernstop.files.writing import SUFFIXES
 from pybernstop.inputs.axes import wants_volume
 

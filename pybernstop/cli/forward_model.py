@@ -9,14 +9,8 @@ import numpy as np
 
 import pybernstop as bs
 from pybernstop._warnings import warn
-from pybernstop.cli.loading import (
-    INPUTS,
-    Source,
-)
-from pybernstop.cli.parameters import (
-    join_options,
-    option,
-)
+from pybernstop.cli.loading import INPUTS, Source
+from pybernstop.cli.parameters import join_options, option
 from pybernstop.diagnosis.psf import clean_psf
 from pybernstop.files.measurement import Steps
 from pybernstop.files.sparse import read_sparse

@@ -17,12 +17,7 @@ from pybernstop.cli.loading import (
     name_unit,
     read_counts_and_trials,
 )
-from pybernstop.cli.parameters import (
-    noise_options,
-    option,
-    options_of,
-    source,
-)
+from pybernstop.cli.parameters import noise_options, option, options_of, source
 from pybernstop.cli.table import format_table, join_regions, load_labels
 from pybernstop.files.tables import tabulate_regions, write_table
 from pybernstop.inputs.labels import name_frame_axes

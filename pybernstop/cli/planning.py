@@ -11,15 +11,8 @@ import pybernstop as bs
 from pybernstop import plots
 from pybernstop._atomic import atomic_write
 from pybernstop.cli.command import Command, Outcome
-from pybernstop.cli.loading import (
-    Source,
-    read_pilot,
-)
-from pybernstop.cli.parameters import (
-    option,
-    source,
-    whole_numbers,
-)
+from pybernstop.cli.loading import Source, read_pilot
+from pybernstop.cli.parameters import option, source, whole_numbers
 from pybernstop.cli.record import as_json
 
 

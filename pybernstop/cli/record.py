@@ -12,9 +12,7 @@ import click
 
 from pybernstop import __version__
 from pybernstop._json import plain
-from pybernstop.cli.loading import (
-    Source,
-)
+from pybernstop.cli.loading import Source
 
 
 def make_record(

@@ -12,16 +12,8 @@ import click
 import pybernstop as bs
 from pybernstop import plots
 from pybernstop.cli.command import Command, Outcome
-from pybernstop.cli.loading import (
-    Source,
-    load_arrays,
-    read_pilot,
-)
-from pybernstop.cli.parameters import (
-    option,
-    options_of,
-    source,
-)
+from pybernstop.cli.loading import Source, load_arrays, read_pilot
+from pybernstop.cli.parameters import option, options_of, source
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,11 +9,7 @@ from typing import Any
 import numpy as np
 
 import pybernstop as bs
-from pybernstop.cli.loading import (
-    Source,
-    attach_names,
-    match_names,
-)
+from pybernstop.cli.loading import Source, attach_names, match_names
 from pybernstop.files.rois import ROI_SUFFIXES
 from pybernstop.files.tables import Table
 from pybernstop.inputs.preparation import Named

@@ -14,17 +14,8 @@ import pybernstop as bs
 from pybernstop import plots
 from pybernstop._warnings import warn
 from pybernstop.cli.command import Command, Outcome
-from pybernstop.cli.loading import (
-    Source,
-    attach_names,
-    load_trials,
-)
-from pybernstop.cli.parameters import (
-    any_source,
-    number_or_source,
-    option,
-    source,
-)
+from pybernstop.cli.loading import Source, attach_names, load_trials
+from pybernstop.cli.parameters import any_source, number_or_source, option, source
 from pybernstop.cli.table import format_table, join_regions, load_labels
 from pybernstop.files.tables import tabulate_regions, write_table
 from pybernstop.files.writing import SUFFIXES

@@ -17,6 +17,7 @@ from pybernstop._kernels import averaging, network, pyramid
 from pybernstop._kernels.stream import Stream
 from pybernstop._threads import check_abandoned, count_workers, thread_map
 from pybernstop.denoiser.weights import TILES, load_layers
+from pybernstop.model.likelihoods import LEAST_FANO_FACTOR
 
 WIDTHS, DEPTHS = (32, 48, 80, 96, 96), (1, 1, 2, 1, 1)  # each level's channels and blocks
 LEVELS = len(WIDTHS)
@@ -25,9 +26,8 @@ FEATURES, OUTPUTS, CONTEXT_PLANES = 8, 48, 4
 SPACINGS = 4, 2, 1  # of the taps in the three passes that end each level
 LAYER = list(network.LAYERS.values())[-1]
 
-LEAST_FANO_FACTOR = 0.05  # the variance over the mean of binomial counts, as in training
 LONGEST_ROW = 2048  # the kernels keep about 120 kB for each column
-THREAD_PIXELS = 2**13  # with fewer pixels, another thread costs more than it saves
+PIXELS_PER_THREAD = 2**13  # with fewer, another thread costs more than it saves
 MOST_THREADS = 8  # a stage runs on one thread at a time, and waits for others, so more gain little
 PAUSE = 2e-5  # seconds for which a thread waits when no stage is ready
 
@@ -240,6 +240,6 @@ class _Graph:
                     time.sleep(PAUSE)
 
         pixels = self.padded[0] * self.padded[1]
-        workers = max(1, min(workers, MOST_THREADS, pixels // THREAD_PIXELS))
+        workers = max(1, min(workers, MOST_THREADS, pixels // PIXELS_PER_THREAD))
         self.stream.start(workers)
         thread_map(work, range(workers), workers)

@@ -63,7 +63,7 @@ def denoise_signal(data: Likelihood, workers: int) -> tuple[Likelihood, Posterio
         mean, variance = stack.image, np.asarray(stack.variance)
     if data.binomial:
         poisson = NegativeBinomial(data.counts, data.sensitivity, data.baseline)
-        scale = 1 / np.maximum(1 + data.curvature * (box_mean(mean, 3) + data.offset), 0.05)
+        scale = 1 / data.fano_factor(box_mean(mean, 3))
         data = replace(poisson.only(scale), background=scale * data.baseline)
     return data, Posterior(mean, variance)
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import numpy as np
 
 from pybernstop._checks import Floats
-from pybernstop.denoiser.network import LEAST_FANO_FACTOR
 from pybernstop.denoiser.posterior import posterior
 from pybernstop.methods.estimator import Fit
 from pybernstop.methods.motion import denoise_sum, find_corners, track_motion
@@ -82,7 +81,7 @@ def _denoise_window(data: Likelihood, path: Floats, workers: int) -> tuple[Float
         )
     # Divided by their variance over their mean, counts of any likelihood are like Poisson counts.
     # That ratio comes from a local mean, because weights that follow the noise would bias the rate.
-    fano = np.maximum(1 + data.curvature * (box_mean(single, 3) + data.offset), LEAST_FANO_FACTOR)
+    fano = data.fano_factor(box_mean(single, 3))
     counts, exposure, baseline = (
         align(x / fano) for x in (data.counts, unit * data.sensitivity, data.baseline)
     )

@@ -20,6 +20,7 @@ from pybernstop.model.arrays import dot, pixelwise
 
 LINEAR, GAUSSIAN, POISSON, BINOMIAL = range(4)  # as in src/data_terms.pxd
 TINY = 1e-300
+LEAST_FANO_FACTOR = 0.05  # the variance over the mean of binomial counts, as in training the prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,10 @@ class Likelihood(ABC):
         """The variance of the counts divided by the sensitivity."""
         rate = signal + self.offset
         return np.asarray(rate * (1 + self.curvature * rate))
+
+    def fano_factor(self, signal: Floats) -> Floats:
+        """The variance of the counts over their mean. Divided by it, they are like Poisson's."""
+        return np.maximum(1 + self.curvature * (signal + self.offset), LEAST_FANO_FACTOR)
 
     def pooled(self) -> float:
         """The uniform signal whose mean total equals that of the counts."""

@@ -29,8 +29,6 @@ from pybernstop.denoiser.posterior import posterior
 from pybernstop.model.likelihoods import Likelihood
 from pybernstop.model.smoothing import neighbours
 
-LEAST_FANO_FACTOR = 0.1  # binomial counts are taken to have at least this variance over their mean
-
 # Each population of a texture's pixels has a gamma shape, a brightness and a share of the pixels.
 # Most textures have one population, whose contrast is 1/√shape. Four have a second, brighter one.
 _CONTRASTS = np.linspace(0.03, 1.31, 9)
@@ -51,13 +49,13 @@ def fit_rates(data: Likelihood, labels: Integers, workers: int) -> Floats:
     """
     from scipy.ndimage import median_filter
 
-    prediction = _predict_from_other_pixels(data, workers) + data.offset
+    prediction = _predict_from_other_pixels(data, workers)
     # A pixel without dwell counts as infinite, which reduces the correction next to it.
     dwell = np.where(data.sensitivity > 0, data.sensitivity, np.inf)
     nearby_dwell = median_filter(dwell, footprint=neighbours(dwell.ndim), mode="mirror")
     # Binomial counts are like Poisson counts once they are divided by their Fano factor.
-    fano = np.maximum(1 + data.curvature * prediction, LEAST_FANO_FACTOR)
-    maps = data.counts / fano, dwell / fano, nearby_dwell / fano, prediction
+    fano = data.fano_factor(prediction)
+    maps = data.counts / fano, dwell / fano, nearby_dwell / fano, prediction + data.offset
 
     # The labelled pixels are sorted by region, and split into batches of whole regions.
     pixels = np.argsort(labels, axis=None, kind="stable")[-np.count_nonzero(labels) :]

@@ -11,8 +11,8 @@ from pybernstop._checks import Booleans, Floats, Integers
 from pybernstop.diagnosis.findings import Diagnosis
 from pybernstop.inputs.noise import COUNTS
 from pybernstop.inputs.pixels import Pixels
-from pybernstop.model.likelihoods import TINY, Binomial, NegativeBinomial
-from pybernstop.regions.adaptive import LEAST_FANO_FACTOR, fit_rates
+from pybernstop.model.likelihoods import LEAST_FANO_FACTOR, TINY, Binomial, NegativeBinomial
+from pybernstop.regions.adaptive import fit_rates
 from pybernstop.regions.result import Regions
 
 # A region is simply summed if every dwell is within this fraction of the region's mean dwell.

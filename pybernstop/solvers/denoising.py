@@ -17,13 +17,7 @@ from pybernstop._kernels import tv_line
 from pybernstop._threads import map_blocks, thread_pool
 from pybernstop.model.arrays import aligned, as_field, dot, from_blocks
 from pybernstop.solvers.grid import Flows, Grid, make_schedule, sweep
-from pybernstop.solvers.iteration import (
-    Control,
-    Solution,
-    WarmStart,
-    iterate,
-    relative_gap,
-)
+from pybernstop.solvers.iteration import Control, Solution, WarmStart, iterate, relative_gap
 from pybernstop.solvers.pyramid import coarsen_grid, prolong, restrict
 
 _COARSEST = 5000  # pixels, below which a coarse start saves less than it costs

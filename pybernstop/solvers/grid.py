@@ -14,13 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from pybernstop._checks import Floats
 from pybernstop._kernels import regions
 from pybernstop._kernels.tv import FIELD_BLOCK, Sweep
-from pybernstop._threads import (
-    THREAD_PIXELS,
-    block_size,
-    check_abandoned,
-    map_blocks,
-    thread_map,
-)
+from pybernstop._threads import THREAD_PIXELS, block_size, check_abandoned, map_blocks, thread_map
 from pybernstop.model.arrays import LANES, aligned, as_field, from_blocks
 
 _CACHE_BYTES = 1 << 23  # for the iterations that run together; about a core's share of L3 cache
