@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache, wraps
 from itertools import pairwise
-from threading import Event
+from threading import Event, Lock
 from types import FrameType
-from typing import TypeVar
+from typing import Any, ParamSpec, TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 from pybernstop._checks import as_whole
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
+Arguments = ParamSpec("Arguments")
 
 THREAD_PIXELS = 2**19  # with fewer simple pixel updates, a thread costs more than it saves
 
@@ -27,6 +31,9 @@ _NO_POOL = 0, 0, None  # the process that made a pool, its size, and the pool
 _shared: ContextVar[tuple[int, int, ThreadPoolExecutor | None]] = ContextVar(
     "shared", default=_NO_POOL
 )
+_blas_lock = Lock()
+_blas_calls = 0  # how many calls, in all threads, need OpenBLAS to have one thread now
+_blas_original: Any = None  # its setting from before the first of those calls
 
 
 def count_workers(workers: int | None) -> int:
@@ -136,3 +143,45 @@ def map_blocks(
     shares = [blocks[first:last] for first, last in pairwise(cuts)]
     done = thread_map(lambda share: [*map(function, share)], shares, parts)
     return [outcome for outcomes in done for outcome in outcomes]
+
+
+def with_one_blas_thread(function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
+    """Decorate a public function, or a task for Dask, that uses both threads and matrices.
+
+    The threads of NumPy's OpenBLAS keep spinning after each matrix product, which can halve the
+    speed of the kernels. On Windows it can also hang or crash if two threads use them at once.
+    Their number belongs to the whole process, so it is restored when the last such call has ended.
+    """
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
+        global _blas_calls, _blas_original
+        with _blas_lock:
+            if not _blas_calls:
+                _blas_original = set_blas_threads(1)
+            _blas_calls += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            with _blas_lock:
+                _blas_calls -= 1
+                if not _blas_calls:
+                    set_blas_threads(_blas_original)
+
+    return call
+
+
+@cache
+def find_openblas() -> Any:
+    """The loaded copies of OpenBLAS that have threads of their own. The search takes some time."""
+    return ThreadpoolController().select(internal_api="openblas").select(threading_layer="pthreads")
+
+
+def set_blas_threads(limits: Any) -> Any:
+    """Set the threads to a number, or to an earlier setting. Return the setting until now."""
+    openblas = find_openblas()
+    earlier = openblas.info()
+    openblas.limit(limits=limits)
+    # From version 3.8, threadpoolctl ignores other threads until this one has left such a block.
+    with openblas.limit():
+        return earlier

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pybernstop._checks import Seed
+from pybernstop._threads import with_one_blas_thread
 from pybernstop.diagnosis.examining import apply_findings, diagnose_signals, screen_pixels
 from pybernstop.diagnosis.findings import Diagnosis
 from pybernstop.inputs.axes import Stack
@@ -18,6 +19,7 @@ from pybernstop.inputs.preparation import Axes
 from pybernstop.reconstruction import prepare_call
 
 
+@with_one_blas_thread
 def diagnose(
     counts: ArrayLike,
     trials: ArrayLike | None = None,

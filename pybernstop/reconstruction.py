@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from pybernstop._checks import Seed, as_number, as_solver_limits, check_choice
 from pybernstop._progress import progress_bar
-from pybernstop._threads import count_workers
+from pybernstop._threads import count_workers, with_one_blas_thread
 from pybernstop.diagnosis.examining import diagnose_signals, screen_and_fit
 from pybernstop.estimation import Callback, Options
 from pybernstop.inputs.axes import wants_volume
@@ -41,6 +41,7 @@ METHODS: dict[str, set[str]] = {
 _TOLERANCES = dict.fromkeys(METHODS, 1e-5) | {"auto": 1e-3, "reweighted-tv": 1e-4}
 
 
+@with_one_blas_thread
 def reconstruct(
     counts: ArrayLike,
     trials: ArrayLike | None = None,

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from pybernstop._checks import Floats, Integers, Seed, as_counts_and_trials, as_number, as_whole
 from pybernstop._json import plain
 from pybernstop._progress import progress_bar
-from pybernstop._threads import count_workers, thread_map
+from pybernstop._threads import count_workers, thread_map, with_one_blas_thread
 from pybernstop.acquisition.accuracy import estimate_error
 from pybernstop.acquisition.allocation import is_flat
 from pybernstop.acquisition.sampling import simulate
@@ -115,6 +115,7 @@ class Forecast:
         return {"version": 2, **plain(self), "verdict": self.verdict}
 
 
+@with_one_blas_thread
 def plan(
     counts: ArrayLike,
     trials: ArrayLike,

@@ -21,7 +21,7 @@ from pybernstop._checks import (
     as_shape,
     as_whole,
 )
-from pybernstop._threads import count_workers
+from pybernstop._threads import count_workers, with_one_blas_thread
 from pybernstop._warnings import warn
 from pybernstop.acquisition import checkpoint
 from pybernstop.acquisition.sample import Sample, add_counts, move_map
@@ -200,6 +200,7 @@ class Scan:
         """
         return self._close_pass().estimate_error(self._schedule.seed)
 
+    @with_one_blas_thread
     def ask(self) -> Integers | None:
         """Plan the next pass. Asking again gives the same plan, less the pixels told since.
 
@@ -239,6 +240,7 @@ class Scan:
             warn(message, UnspentBudgetWarning)
         return None
 
+    @with_one_blas_thread
     def tell(self, counts: ArrayLike, trials: ArrayLike) -> None:
         """Add what the instrument measured since the last call: detections, and the trials made.
 

@@ -81,7 +81,8 @@ class Likelihood(ABC):
 
     def fano_factor(self, signal: Floats) -> Floats:
         """The variance of the counts over their mean. Divided by it, they are like Poisson's."""
-        return np.maximum(1 + self.curvature * (signal + self.offset), LEAST_FANO_FACTOR)
+        rate = signal + self.offset
+        return np.asarray(np.maximum(1 + self.curvature * rate, LEAST_FANO_FACTOR))
 
     def pooled(self) -> float:
         """The uniform signal whose mean total equals that of the counts."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pybernstop._threads import count_workers
+from pybernstop._threads import count_workers, with_one_blas_thread
 from pybernstop._warnings import warn
 from pybernstop.diagnosis.defects import leave_out_defects
 from pybernstop.diagnosis.examining import diagnose_signals
@@ -21,6 +21,7 @@ from pybernstop.regions.estimators import estimate_means
 from pybernstop.regions.result import Regions, stack_regions
 
 
+@with_one_blas_thread
 def measure(
     counts: ArrayLike,
     labels: ArrayLike,

@@ -19,6 +19,7 @@ from dask.graph_manipulation import bind
 from numpy.typing import NDArray
 
 from pybernstop._checks import as_real, broadcast
+from pybernstop._threads import with_one_blas_thread
 from pybernstop.inputs.axes import Stack
 from pybernstop.inputs.pixels import Pixels, as_pixels
 from pybernstop.methods.selection.excerpt import Sampler
@@ -117,6 +118,7 @@ def map_to_boxes(function: Callable[..., Any], *arrays: Any) -> Any:
     return da.map_blocks(_call_and_box, function, *arrays, chunks=chunks, meta=meta)
 
 
+@with_one_blas_thread
 def _call_and_box(function: Callable[..., Any], *blocks: Any, block_id: Any = None) -> NDArray[Any]:
     return make_box(function(block_id, *blocks), len(block_id))
 

@@ -13,6 +13,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
+from pybernstop._threads import with_one_blas_thread
 from pybernstop.diagnosis.examining import (
     apply_findings,
     diagnose_alone,
@@ -144,6 +145,7 @@ def _diagnose_channels(
     return da.broadcast_to(found, excerpts.shape, excerpts.chunks)
 
 
+@with_one_blas_thread
 def _diagnose_sample(
     options: Options,
     to_pixels: Callable[..., Pixels],

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from pybernstop._checks import Booleans, Floats, as_finite, as_number
 from pybernstop._printing import summarise
 from pybernstop._progress import Progress, progress_bar
-from pybernstop._threads import count_workers
+from pybernstop._threads import count_workers, with_one_blas_thread
 from pybernstop.denoiser import denoise
 from pybernstop.inputs.histograms import as_efficiency, label_maps, prepare_histograms
 from pybernstop.model.binning import fill_blocks, sum_blocks
@@ -55,6 +55,7 @@ class Depth:
         return summarise("Depth", vars(self))
 
 
+@with_one_blas_thread
 def depth(
     histograms: ArrayLike,
     *,

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pybernstop._checks import Floats, Integers, as_number
 from pybernstop._printing import summarise
 from pybernstop._progress import progress_bar
-from pybernstop._threads import count_workers
+from pybernstop._threads import count_workers, with_one_blas_thread
 from pybernstop.denoiser import denoise
 from pybernstop.inputs.histograms import as_efficiency, label_maps, prepare_histograms
 from pybernstop.inputs.labels import match_labels
@@ -62,6 +62,7 @@ class Lifetime:
         return summarise("Lifetime", vars(self) | {"regions": regions})
 
 
+@with_one_blas_thread
 def lifetime(
     histograms: ArrayLike,
     *,
