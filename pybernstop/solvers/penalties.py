@@ -194,21 +194,23 @@ class WaveletL1(Penalty):
         self.shape, self.basis = basis.shape, basis
 
     def value(self, image: Floats, workers: int = 1) -> float:
-        return float(np.abs(self.basis.analyse(image)).sum())
+        return float(np.abs(self.basis.analyse(image, workers)).sum())
 
     def dual(self, dtype: DTypeLike, start: Sequence[Floats] = (), workers: int = 1) -> Dual:
         signs = start[0] if start else np.zeros(self.shape).reshape(-1)
-        return CoefficientDual(self.basis, signs.astype(dtype))
+        return CoefficientDual(self.basis, signs.astype(dtype), workers)
 
 
 class CoefficientDual(Dual):
     """One variable for each wavelet coefficient, which tends to the sign of that coefficient."""
 
-    def __init__(self, basis: WaveletBasis, signs: Floats):
-        self.basis, self.signs, self.values = basis, signs, (signs,)
+    def __init__(self, basis: WaveletBasis, signs: Floats, workers: int):
+        self.signs, self.values = signs, (signs,)
+        self.analyse = partial(basis.analyse, workers=workers)
+        self.synthesise = partial(basis.synthesise, workers=workers)
 
     def subgradient(self, weight: float) -> Callable[[slice], Floats]:
-        whole = weight * self.basis.synthesise(self.signs.astype(np.float64))
+        whole = weight * self.synthesise(self.signs.astype(np.float64))
         return lambda block: whole[block]
 
     def make_step(
@@ -223,9 +225,9 @@ class CoefficientDual(Dual):
         length, signs = float(steps.min()), self.signs
 
         def step(primal: float, dual: float, relaxation: float) -> None:
-            total = gradient + weight * self.basis.synthesise(signs)
+            total = gradient + weight * self.synthesise(signs)
             _step_image(image, x_bar, primal * length * total, upper, relaxation)
-            moved = signs + dual / (weight * length) * self.basis.analyse(x_bar)
+            moved = signs + dual / (weight * length) * self.analyse(x_bar)
             signs[:] += relaxation * (np.clip(moved, -1, 1) - signs)
 
         return step
@@ -233,11 +235,11 @@ class CoefficientDual(Dual):
     def prox(self, target: Floats, weight: float, upper: float, iterations: int) -> Floats:
         # Alternate between the multipliers of the bounds and of the norm; each step is exact.
         def compute_image() -> Floats:
-            return np.clip(target - weight * self.basis.synthesise(self.signs), 0, upper)
+            return np.clip(target - weight * self.synthesise(self.signs), 0, upper)
 
         image = compute_image()
         for _ in range(max(iterations // 8, 1)):
-            np.clip(self.signs + self.basis.analyse(image) / weight, -1, 1, out=self.signs)
+            np.clip(self.signs + self.analyse(image) / weight, -1, 1, out=self.signs)
             previous, image = image, compute_image()
             if dot(image - previous, image - previous) <= 1e-24 * dot(image, image):
                 break

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from pybernstop._checks import Floats
+from pybernstop._threads import thread_map
+
+_STRIP_PIXELS = 2**16  # a strip of this many stays in the cache
 
 
 def check_wavelet(name: object) -> None:
@@ -42,28 +45,46 @@ class WaveletBasis:
         )
         unit = 2**self._levels
         self.shape = tuple(-(-n // unit) * unit if a in axes else 1 for a, n in enumerate(shape))
-        self._options = {"wavelet": wavelet, "mode": "periodization", "axes": axes}
+        self._axes, self._options = axes, {"wavelet": wavelet, "mode": "periodization"}
 
-    def _decompose(self, image: Floats) -> tuple[Floats, Any, Any]:
-        """The coefficients and their layout. ``pywt.wavedecn`` would warn on small images."""
+    def analyse(self, image: Floats, workers: int = 1) -> Floats:
+        """The coefficients, laid out as by ``pywt.coeffs_to_array`` and then flattened."""
         import pywt
 
-        coarse, details = image.reshape(self.shape), []
-        for _ in range(self._levels):
-            details.append(pywt.dwtn(coarse, **self._options))
-            coarse = details[-1].pop(min(details[-1]))
-        flat, slices, shapes = pywt.ravel_coeffs([coarse, *details[::-1]], self._options["axes"])
-        return flat, slices, shapes
+        def split(lines: Floats) -> Floats:
+            return np.concatenate(pywt.dwt(lines, **self._options), axis=-1)
 
-    @cached_property
-    def _layout(self) -> tuple[Any, Any]:
-        return self._decompose(np.zeros(self.shape, np.float32))[1:]
+        return self._transform(image, split, range(self._levels), workers)
 
-    def analyse(self, image: Floats) -> Floats:
-        return self._decompose(image)[0]
-
-    def synthesise(self, coefficients: Floats) -> Floats:
+    def synthesise(self, coefficients: Floats, workers: int = 1) -> Floats:
+        """The inverse of `analyse`, which is also its transpose."""
         import pywt
 
-        levels = pywt.unravel_coeffs(coefficients, *self._layout)
-        return np.ravel(pywt.waverecn(levels, **self._options))
+        def merge(lines: Floats) -> Any:
+            half = lines.shape[-1] // 2
+            return pywt.idwt(lines[..., :half], lines[..., half:], **self._options)
+
+        return self._transform(coefficients, merge, reversed(range(self._levels)), workers)
+
+    def _transform(
+        self, values: Floats, step: Callable[[Floats], Floats], levels: Iterable[int], workers: int
+    ) -> Floats:
+        """Apply the one-dimensional `step` along each axis of each level's corner of the values.
+
+        Lines are copied a strip at a time. PyWavelets' own transform of a large array reads its
+        columns a value at a time, which is several times as slow.
+        """
+
+        def transform_strip(strip: Floats) -> None:
+            strip[...] = step(np.ascontiguousarray(strip))
+
+        result = values.reshape(self.shape).copy()
+        for level in levels:
+            corner = result[tuple(slice(max(length >> level, 1)) for length in self.shape)]
+            threads = min(workers, 1 + corner.size // _STRIP_PIXELS // 2)
+            for axis in self._axes:
+                lines = np.atleast_2d(corner.swapaxes(axis, -1))
+                height = max(_STRIP_PIXELS // lines[0].size, 1)
+                strips = [lines[top : top + height] for top in range(0, len(lines), height)]
+                thread_map(transform_strip, strips, threads)
+        return result.reshape(-1)

@@ -76,7 +76,9 @@ def test_wavelet_bases_are_orthonormal_at_any_size(name, shape):
     assert basis.analyse(x) @ y == pytest.approx(x @ basis.synthesise(y), abs=1e-10)
 
 
-def test_the_wavelet_transform_is_pywavelets_own():
-    x = np.random.default_rng(0).standard_normal((64, 128))
-    expected = pywt.ravel_coeffs(pywt.wavedecn(x, "db4", "periodization"))[0]
-    np.testing.assert_allclose(WaveletBasis("db4", x.shape).analyse(x), expected, atol=1e-13)
+@pytest.mark.parametrize("shape", [(256,), (64, 128), (448, 640), (64, 56, 72)])
+def test_the_wavelet_transform_is_pywavelets_own(shape):
+    x, basis = np.random.default_rng(0).standard_normal(shape), WaveletBasis("db4", shape)
+    expected = pywt.coeffs_to_array(pywt.wavedecn(x, "db4", "periodization"))[0]
+    np.testing.assert_allclose(basis.analyse(x), expected.ravel(), atol=1e-13)
+    assert np.array_equal(basis.analyse(x, workers=2), basis.analyse(x))
