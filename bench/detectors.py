@@ -189,7 +189,7 @@ def cost():
     frame = rng.poisson(level("camera", 5, 2048))
     calls = partial(bs.find_defects, frame), partial(bs.reconstruct, frame, workers=1)
     target(
-        "find_defects, 2048²", 100 * np.divide(*(fastest(call, 1) for call in calls)), at_most=25
+        "find_defects, 2048²", 100 * np.divide(*(fastest(call, 2) for call in calls)), at_most=25
     )
 
 

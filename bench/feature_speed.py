@@ -213,7 +213,7 @@ def files():
         print(f"  {shape}")
         counts = np.random.default_rng(0).binomial(TRIALS, _scene(shape)).astype(np.uint16)
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            for name in ("a.tif", "a.npz", "a.h5", "a.fits", "a.zarr"):
+            for name in ("a.tif", "a.npy", "a.npz", "a.fits", "a.zarr"):
                 jobs = {
                     f"write {name}": partial(bs.write, name, counts),
                     f"read {name}": lambda name=name: np.asarray(bs.read(name).values),
