@@ -79,7 +79,7 @@ def default_small():
 
 
 def default_large():
-    """4 GB by the default method, with its errors. It takes a quarter of an hour of CPU time."""
+    """4 GB by the default method, with its errors. It takes some ten minutes of CPU time."""
     _measure(22, "--error", "error.zarr")
 
 
