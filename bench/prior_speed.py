@@ -31,8 +31,8 @@ def counts_of(side):
     return rng.poisson(np.kron(rng.gamma(2, 1, (side // 16, side // 16)), np.ones((16, 16))))
 
 
-def peer(side):
-    """A function that runs the network's convolutions in ONNX Runtime."""
+def peer(side, tiles):
+    """A function that runs the network's convolutions in ONNX Runtime, on so many `tiles`."""
     with files("pybernstop.denoiser").joinpath("weights.npz").open("rb") as file:
         stored = {name: values.astype(np.float32) for name, values in np.load(file).items()}
     nodes = []
@@ -80,7 +80,12 @@ def peer(side):
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, features)
+
+    def run_tiles():
+        for _ in range(tiles):
+            session.run(None, features)
+
+    return run_tiles
 
 
 def rounds_for(side):
@@ -102,8 +107,9 @@ def one_thread():
     for side in 128, 256, 512, 1024, 2048, 4096:
         counts, peer_side = counts_of(side), min(side, PEER_SIDE)
         jobs = [partial(job, counts, workers=1) for job in (denoise, bs.reconstruct)]
-        times = least_times([*jobs, peer(peer_side)], rounds_for(side), time.process_time)
-        prior, whole, theirs = times / np.square([side, side, peer_side]) * 1e9
+        jobs.append(peer(peer_side, (side // peer_side) ** 2))
+        times = least_times(jobs, rounds_for(side), time.process_time)
+        prior, whole, theirs = times / side**2 * 1e9
         print(f"  {side}²: denoise {prior:.0f}, reconstruct {whole:.0f}, peer {theirs:.0f} ns/px")
         if side >= 256:
             target(f"{side}²: speed of denoise over the peer's", theirs / prior, at_least=2)
