@@ -14,8 +14,6 @@ from threading import Event, Lock
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
-from threadpoolctl import ThreadpoolController
-
 from pybernstop._checks import as_whole
 
 Task = TypeVar("Task")
@@ -174,6 +172,8 @@ def with_one_blas_thread(function: Callable[Arguments, Outcome]) -> Callable[Arg
 @cache
 def find_openblas() -> Any:
     """The loaded copies of OpenBLAS that have threads of their own. The search takes some time."""
+    from threadpoolctl import ThreadpoolController
+
     return ThreadpoolController().select(internal_api="openblas").select(threading_layer="pthreads")
 
 

@@ -29,4 +29,5 @@ def test_importing_loads_only_numpy():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     heavy = {"scipy", "matplotlib", "pywt", "tifffile", "h5py", "ptufile", "dask", "tqdm", "click"}
+    heavy.add("threadpoolctl")
     assert not heavy & set(loaded.stdout.split())
